@@ -1,0 +1,70 @@
+// What every Io shares: a span of a row, and the ways to ask for an operand.
+#pragma once
+
+#include "core/rows.h"
+#include "core/stepwise.h"
+#include "cuda/ptx.cuh"
+#include "cuda/tile.cuh"
+
+namespace fused_norm::cuda {
+
+// Derived supplies `fetch<Reuse>(slot)`, which issues the loads and does not wait for them.
+template <class Derived, class RealType, int kVectorCount, int kVectorLength>
+struct IoBase : StepwiseArithmetic<Derived> {
+  using Real = RealType;
+  using Tile = cuda::Tile<Real, kVectorCount * kVectorLength>;
+  static constexpr int kVectors = kVectorCount;
+  static constexpr int kLength = kVectorLength;
+  static constexpr bool kWholeVectors = false;  // whether a row always ends on a whole vector
+
+  FN_KERNEL IoBase(const Rows& rows, Features features, const Span& span)
+      : rows(rows), features(features), span(span) {}
+
+  const Rows& rows;
+  Features features;
+  Span span;
+
+  FN_KERNEL bool has(int feature) const { return features.has(feature); }
+
+  FN_KERNEL auto request(int slot) const { return optional<ptx::Reuse::kNone>(slot); }
+  FN_KERNEL auto request_shared(int slot) const {
+    return self().template fetch<ptx::Reuse::kAcrossRows>(slot);
+  }
+
+  // One vector a thread is the shape of launches that wait on latency: they load the store's
+  // operands together with the row. The others need those registers for the row itself.
+  FN_KERNEL auto request_ahead(int slot) const {
+    if constexpr (kVectors == 1) {
+      return optional<ptx::Reuse::kAcrossRows>(slot);
+    } else {
+      return slot;
+    }
+  }
+  template <class Request>
+  FN_KERNEL auto claim(const Request& request) const {
+    if constexpr (kVectors == 1) {
+      return request;
+    } else {
+      return request_shared(request);
+    }
+  }
+
+  // The column, within the span, of a tile's element.
+  FN_KERNEL int column(int element) const {
+    return span.vector(element / kLength) * kLength + element % kLength;
+  }
+
+  FN_KERNEL void prefetch(int, const Position&) const {}
+
+ private:
+  FN_KERNEL const Derived& self() const { return static_cast<const Derived&>(*this); }
+
+  template <ptx::Reuse kReuse>
+  FN_KERNEL auto optional(int slot) const {
+    decltype(self().template fetch<kReuse>(slot)) raw;
+    if (has(slot)) raw = self().template fetch<kReuse>(slot);
+    return raw;
+  }
+};
+
+}  // namespace fused_norm::cuda

@@ -1,0 +1,183 @@
+// Ios that learn each operand's dtype and column stride at run time.
+#pragma once
+
+#include "cuda/io_base.cuh"
+#include "plan/row_plan.h"
+
+namespace fused_norm::cuda {
+
+// Vectors of four elements, of 8 or 16 bytes. An operand whose span is not made of aligned
+// vectors moves element by element.
+template <int kVectors>
+struct MixedIo : IoBase<MixedIo<kVectors>, float, kVectors, kMixedVectorLength> {
+  using Tile = typename MixedIo::IoBase::Tile;
+  static constexpr int kLength = kMixedVectorLength;
+
+  using MixedIo::IoBase::IoBase;
+
+  struct Raw {
+    alignas(16) uint32_t words[kVectors][kLength];  // half-precision vectors fill the first two
+    int slot;
+  };
+
+  template <ptx::Reuse kReuse>
+  FN_KERNEL Raw fetch(int slot) const {
+    Raw raw{{}, slot};
+    if (this->rows.dtype(slot) == DType::kFloat32) {
+      fetch_as<uint32_t, kReuse>(slot, raw);
+    } else {
+      fetch_as<uint16_t, kReuse>(slot, raw);
+    }
+    return raw;
+  }
+
+  FN_KERNEL Tile read(const Raw& raw) const {
+    Tile tile;
+    visit_narrow(this->rows.dtype(raw.slot), [&]<class T>(T) {
+      constexpr int kPerWord = Packing<T>::kPerWord;
+      tile = Tile::generate([&](int i) {
+        return Packing<T>::unpack(raw.words[i / kLength][i % kLength / kPerWord], i % kPerWord);
+      });
+    });
+    return tile;
+  }
+
+  FN_KERNEL Tile round(Tile tile, DType dtype) const {
+    visit_narrow(dtype, [&]<class T>(T) { tile = Packing<T>::round(tile); });
+    return tile;
+  }
+
+  FN_KERNEL void write(int slot, const Tile& tile) const {
+    Raw raw;
+    visit_narrow(this->rows.dtype(slot), [&]<class T>(T) {
+      constexpr int kPerWord = Packing<T>::kPerWord;
+#pragma unroll
+      for (int i = 0; i < kVectors * kLength; i += kPerWord) {
+        raw.words[i / kLength][i % kLength / kPerWord] = Packing<T>::pack(&tile.at[i]);
+      }
+    });
+    if (this->rows.dtype(slot) == DType::kFloat32) {
+      write_as<uint32_t>(slot, raw);
+    } else {
+      write_as<uint16_t>(slot, raw);
+    }
+  }
+
+ private:
+  // Calls whole(k, address) for each vector that exists or, failing alignment,
+  // single(k, i, address) for each element.
+  template <class Element, class Whole, class Single>
+  FN_KERNEL void for_each_piece(int slot, Whole whole, Single single) const {
+    const Span& span = this->span;
+    const int64_t step = this->rows.column_step[slot];
+    std::byte* start = this->rows.address(slot, span.row, span.first * step);
+    constexpr int kBytes = kLength * sizeof(Element);
+    if (step == sizeof(Element) && reinterpret_cast<uintptr_t>(start) % kBytes == 0 &&
+        span.count % kLength == 0) {
+#pragma unroll
+      for (int k = 0; k < kVectors; ++k) {
+        if (span.vector(k) * kLength < span.count) whole(k, start + span.vector(k) * kBytes);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kVectors * kLength; ++i) {
+        const int column = this->column(i);
+        if (column < span.count) {
+          single(i / kLength, i % kLength, reinterpret_cast<Element*>(start + column * step));
+        }
+      }
+    }
+  }
+
+  template <class Element, ptx::Reuse kReuse>
+  FN_KERNEL void fetch_as(int slot, Raw& raw) const {
+    constexpr int kPerWord = 4 / sizeof(Element);
+    for_each_piece<Element>(
+        slot,
+        [&](int k, const std::byte* address) {
+          if constexpr (kPerWord == 1) {
+            reinterpret_cast<uint4&>(raw.words[k]) = ptx::load16<kReuse>(address);
+          } else {
+            reinterpret_cast<uint2&>(raw.words[k]) = __ldca(reinterpret_cast<const uint2*>(address));
+          }
+        },
+        [&](int k, int i, const Element* address) {
+          raw.words[k][i / kPerWord] |= uint32_t{__ldca(address)} << (i % kPerWord * 16);
+        });
+  }
+
+  template <class Element>
+  FN_KERNEL void write_as(int slot, const Raw& raw) const {
+    constexpr int kPerWord = 4 / sizeof(Element);
+    for_each_piece<Element>(
+        slot,
+        [&](int k, std::byte* address) {
+          const uint32_t* w = raw.words[k];
+          if constexpr (kPerWord == 1) {
+            ptx::store16(address, {w[0], w[1], w[2], w[3]});
+          } else {
+            *reinterpret_cast<uint2*>(address) = {w[0], w[1]};
+          }
+        },
+        [&](int k, int i, Element* address) {
+          *address = static_cast<Element>(raw.words[k][i / kPerWord] >> (i % kPerWord * 16));
+        });
+  }
+};
+
+// float64 arithmetic, element by element. Narrowing goes through float32, as PyTorch's does.
+struct DoubleIo : IoBase<DoubleIo, double, 1, kMixedVectorLength> {
+  using IoBase::IoBase;
+
+  template <ptx::Reuse>
+  FN_KERNEL Tile fetch(int slot) const {
+    Tile tile(0);
+    for_each_element(slot, [&](int i, const auto* element) {
+      tile.at[i] = static_cast<Wide<decltype(*element)>>(*element);
+    });
+    return tile;
+  }
+
+  FN_KERNEL Tile read(const Tile& tile) const { return tile; }
+
+  FN_KERNEL Tile round(Tile tile, DType dtype) const {
+    visit(dtype, [&]<class T>(T) {
+      tile = Tile::generate(
+          [&](int i) { return static_cast<Wide<T>>(T(static_cast<Wide<T>>(tile.at[i]))); });
+    });
+    return tile;
+  }
+
+  FN_KERNEL void write(int slot, const Tile& tile) const {
+    for_each_element(slot, [&]<class T>(int i, T* element) {
+      *element = T(static_cast<Wide<T>>(tile.at[i]));
+    });
+  }
+
+ private:
+  template <class T>
+  using Wide = std::conditional_t<sizeof(T) == sizeof(double), double, float>;
+
+  template <class Function>
+  static FN_KERNEL void visit(DType dtype, Function function) {
+    if (dtype == DType::kFloat64) {
+      function(double{});
+    } else {
+      visit_narrow(dtype, function);
+    }
+  }
+
+  template <class Function>
+  FN_KERNEL void for_each_element(int slot, Function function) const {
+    const int64_t step = rows.column_step[slot];
+    std::byte* start = rows.address(slot, span.row, span.first * step);
+    visit(rows.dtype(slot), [&]<class T>(T) {
+#pragma unroll
+      for (int i = 0; i < kLength; ++i) {
+        if (column(i) < span.count) function(i, reinterpret_cast<T*>(start + column(i) * step));
+      }
+    });
+  }
+};
+
+}  // namespace fused_norm::cuda

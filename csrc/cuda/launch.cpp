@@ -1,0 +1,103 @@
+#include "cuda/launch.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "core/arithmetic.h"
+#include "core/norm.h"
+
+namespace fused_norm::cuda {
+namespace {
+
+constexpr int kMaxPortableCluster = 8;
+constexpr int kMaxCluster = 16;
+constexpr int kHopper = 90;
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next PyTorch operator would report it again
+  std::string message = std::string("fused_norm: CUDA error: ") + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice) {
+    message += ". Install again on this machine, or with this card in TORCH_CUDA_ARCH_LIST";
+  }
+  throw std::runtime_error(message);
+}
+
+void allow_large_clusters(const void* kernel) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+}
+
+DeviceFacts query(int index) {
+  DeviceFacts facts;
+  check(cudaDeviceGetAttribute(&facts.multiprocessors, cudaDevAttrMultiProcessorCount, index));
+
+  // No cluster needs more of a multiprocessor than a full block of this kernel.
+  RowPlan largest;
+  largest.access = Access::kMixed;
+  largest.vectors = kMaxVectorsPerThread;
+  largest.cluster = 2;
+  const void* kernel = mixed_kernel<Norm>(largest);
+  // The code decides, not the card: a Hopper can be running PTX that was compiled for an Ampere.
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  facts.hopper = attributes.ptxVersion >= kHopper;
+  if (!facts.hopper) return facts;
+
+  allow_large_clusters(kernel);
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(kMaxCluster);
+  config.blockDim = dim3(kMaxThreadsPerBlock);
+  int cluster = 0;
+  check(cudaOccupancyMaxPotentialClusterSize(&cluster, kernel, &config));
+  facts.max_cluster =
+      static_cast<int>(std::bit_floor(static_cast<unsigned>(std::clamp(cluster, 1, kMaxCluster))));
+  return facts;
+}
+
+}  // namespace
+
+const DeviceFacts& device_facts(int index) {
+  struct Entry {
+    std::once_flag once;
+    DeviceFacts facts;
+  };
+  static std::vector<Entry> entries = [] {
+    int count = 0;
+    check(cudaGetDeviceCount(&count));
+    return std::vector<Entry>(count);
+  }();
+  Entry& entry = entries.at(index);
+  std::call_once(entry.once, [&] { entry.facts = query(index); });
+  return entry.facts;
+}
+
+void launch_rows(const void* kernel, const RowPlan& plan, const void* op, uint32_t rows,
+                 const DeviceFacts& device, cudaStream_t stream) {
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(ceil_div(rows, plan.rows_per_block), plan.cluster);
+  config.blockDim = dim3(plan.threads, plan.rows_per_block);
+  config.stream = stream;
+  config.attrs = attributes.data();
+  if (device.hopper && plan.trigger >= 0) {
+    cudaLaunchAttribute& attribute = attributes.at(config.numAttrs++);
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (plan.cluster > 1) {
+    cudaLaunchAttribute& attribute = attributes.at(config.numAttrs++);
+    attribute.id = cudaLaunchAttributeClusterDimension;
+    attribute.val.clusterDim = {1, static_cast<unsigned>(plan.cluster), 1};
+    if (plan.cluster > kMaxPortableCluster) allow_large_clusters(kernel);
+  }
+  Tuning tuning{plan.prefetch_rows, plan.trigger};
+  std::array<void*, 2> arguments{&tuning, const_cast<void*>(op)};
+  check(cudaLaunchKernelExC(&config, kernel, arguments.data()));
+}
+
+}  // namespace fused_norm::cuda

@@ -1,0 +1,131 @@
+// All inline PTX. Hopper's instructions compile to nothing for older cards, whose plans never
+// reach them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/portable.h"
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+#define FN_HOPPER true
+#define FN_HOPPER_ASM(...) asm volatile(__VA_ARGS__)
+#else
+#define FN_HOPPER false
+#define FN_HOPPER_ASM(...)
+#endif
+
+namespace fused_norm::cuda::ptx {
+
+inline constexpr bool kHopper = FN_HOPPER;
+
+// Data that one block reads once stays out of L1, which is left to the weights.
+enum class Reuse { kNone, kAcrossRows };
+
+// Zeros unless `wanted`. The predicate is spelled out because a branch here would keep the
+// compiler from issuing a thread's loads together. Never ld.global.nc: the compiler may move
+// those above wait_for_previous_kernel.
+template <Reuse kReuse>
+FN_KERNEL uint4 load16(const std::byte* address, bool wanted = true) {
+  uint4 v{};
+#define FN_LOAD16(modifier)                                              \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0;\n"                 \
+               "@p ld.global" modifier ".v4.u32 {%0, %1, %2, %3}, [%4]; }" \
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)              \
+               : "l"(address), "r"(uint32_t{wanted}))
+  if constexpr (kReuse == Reuse::kNone) {
+    FN_LOAD16(".L1::no_allocate");
+  } else {
+    FN_LOAD16("");
+  }
+#undef FN_LOAD16
+  return v;
+}
+
+FN_KERNEL void store16(std::byte* address, uint4 v, bool wanted = true) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0;\n"
+      "@p st.global.L1::no_allocate.v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(address),
+      "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(uint32_t{wanted}));
+}
+
+// `address` and `bytes` are multiples of 16.
+FN_KERNEL void prefetch_to_l2(const std::byte* address, uint32_t bytes) {
+  FN_HOPPER_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
+// Programmatic dependent launch: a kernel may start while the one before it still runs, and must
+// not touch global memory before this returns.
+FN_KERNEL void wait_for_previous_kernel() {
+  FN_HOPPER_ASM("griddepcontrol.wait;" ::: "memory");
+}
+
+FN_KERNEL void let_next_kernel_start() {
+  FN_HOPPER_ASM("griddepcontrol.launch_dependents;");
+}
+
+FN_KERNEL uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Makes this thread's mbarrier_init calls visible to the blocks that next pass cluster_wait.
+FN_KERNEL void publish_mbarriers() {
+  FN_HOPPER_ASM("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+FN_KERNEL void cluster_arrive() {
+  FN_HOPPER_ASM("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+FN_KERNEL void cluster_wait() {
+  FN_HOPPER_ASM("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+FN_KERNEL void mbarrier_init(uint64_t* barrier, uint32_t arrivals) {
+  FN_HOPPER_ASM("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)),
+                "r"(arrivals)
+                : "memory");
+}
+
+// Arrives, and holds the phase open until `bytes` have been delivered.
+FN_KERNEL void mbarrier_expect(uint64_t* barrier, uint32_t bytes) {
+  FN_HOPPER_ASM(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+      "r"(bytes)
+      : "memory");
+}
+
+FN_KERNEL void mbarrier_wait(uint64_t* barrier, uint32_t parity) {
+  FN_HOPPER_ASM(
+      "{ .reg .pred done;\n"
+      "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra retry; }" ::"r"(shared_address(barrier)),
+      "r"(parity)
+      : "memory");
+}
+
+// Where block `rank` of the cluster has the shared variable that this block has at `pointer`.
+FN_KERNEL uint32_t peer_address(const void* pointer, uint32_t rank) {
+  uint32_t address = 0;
+  FN_HOPPER_ASM("mapa.shared::cluster.u32 %0, %1, %2;"
+                : "=r"(address)
+                : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+// Writes block `rank`'s `slot`, and counts the bytes on its `barrier`.
+FN_KERNEL void send(float* slot, float value, uint64_t* barrier, uint32_t rank) {
+  FN_HOPPER_ASM("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::
+                    "r"(peer_address(slot, rank)),
+                "f"(value), "r"(peer_address(barrier, rank))
+                : "memory");
+}
+
+FN_KERNEL void send(double* slot, double value, uint64_t* barrier, uint32_t rank) {
+  FN_HOPPER_ASM("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f64 [%0], %1, [%2];" ::
+                    "r"(peer_address(slot, rank)),
+                "d"(value), "r"(peer_address(barrier, rank))
+                : "memory");
+}
+
+}  // namespace fused_norm::cuda::ptx

@@ -1,0 +1,174 @@
+// The one row kernel, and the two ways in which it holds a row.
+#pragma once
+
+#include "core/arithmetic.h"
+#include "core/rows.h"
+#include "cuda/kernels.h"
+#include "cuda/team.cuh"
+
+namespace fused_norm::cuda {
+
+template <class Op, class Io, Scope kScope>
+class RowBase {
+ public:
+  using Real = typename Io::Real;
+  using Tile = typename Io::Tile;
+  using Team = cuda::Team<Real, kScope>;
+
+  FN_KERNEL RowBase(const Op& op, Features features, Team& team)
+      : op_(op), features_(features), team_(team), position_(op.rows.locate(Team::row())) {}
+
+  FN_KERNEL bool has(int feature) const { return features_.has(feature); }
+  FN_KERNEL const Position& position() const { return position_; }
+  FN_KERNEL bool leads() const { return Team::thread() == 0 && Team::has_row(op_.rows.count); }
+  FN_KERNEL bool any(bool condition) const { return Team::any(condition); }
+
+ protected:
+  static constexpr int kPerThread = Io::kVectors * Io::kLength;
+
+  // This warp's part of the team's columns, which begin at `first`; `left` columns remain there.
+  FN_KERNEL Io io_at(int64_t first, int left) const {
+    const uint32_t before = Team::warp() * kWarpSize * kPerThread;
+    const int count = max(min(left - static_cast<int>(before), Team::lanes() * kPerThread), 0);
+    return Io(op_.rows, features_,
+              Span{position_, first + before, Team::has_row(op_.rows.count) ? count : 0,
+                   Team::lanes(), Team::lane()});
+  }
+
+  const Op& op_;
+  Features features_;
+  Team& team_;
+  Position position_;
+};
+
+// The row is read once and stays in the team's registers.
+template <class Op, class Io, Scope kScope>
+class ResidentRow : public RowBase<Op, Io, kScope> {
+  using Base = RowBase<Op, Io, kScope>;
+  using Ahead = decltype(std::declval<Op>().request_for_store(std::declval<Io>()));
+
+ public:
+  using typename Base::Real;
+  using typename Base::Team;
+  using typename Base::Tile;
+
+  FN_KERNEL ResidentRow(const Op& op, Features features, Team& team, const Tuning& tuning)
+      : Base(op, features, team),
+        io_(this->io_at(0, static_cast<int>(op.rows.width))),
+        tuning_(tuning) {
+    if (tuning.trigger == 0) ptx::let_next_kernel_start();
+    if (tuning.prefetch_rows >= 0) prefetch(Team::row() + tuning.prefetch_rows);
+    if constexpr (Io::kVectors == 1) team.assemble();
+    ptx::wait_for_previous_kernel();
+    if (tuning.trigger == 1) ptx::let_next_kernel_start();
+    ahead_ = op.request_for_store(io_);
+    tile_ = op.load(io_);
+    if constexpr (Io::kVectors > 1) team.assemble();
+    op.loaded(io_, tile_);
+  }
+
+  template <class Reduction, class Map>
+  FN_KERNEL Real reduce(Reduction, Map map) {
+    return this->team_.template merge_warps<Reduction>(reduce_span<Reduction>(io_, map(tile_)));
+  }
+
+  FN_KERNEL void rebase(Real scale, Real pivot) { tile_ = tile_ * Tile(scale) - Tile(pivot); }
+
+  template <class Store>
+  FN_KERNEL void finish(Store store) {
+    if (tuning_.trigger == 2) ptx::let_next_kernel_start();
+    store(io_, tile_, ahead_);
+  }
+
+ private:
+  FN_KERNEL void prefetch(uint32_t row) const {
+    if (row >= this->op_.rows.count) return;
+#pragma unroll
+    for (int slot = 0; slot < Op::kStreamedInputs; ++slot) {
+      if (this->has(slot)) io_.prefetch(slot, this->op_.rows.locate(row));
+    }
+  }
+
+  Io io_;
+  const Tuning& tuning_;
+  Ahead ahead_;
+  Tile tile_;
+};
+
+// The row is read again for each pass, so it can have any width. The team is a power of two.
+template <class Op, class Io, Scope kScope>
+class StreamedRow : public RowBase<Op, Io, kScope> {
+  using Base = RowBase<Op, Io, kScope>;
+
+ public:
+  using typename Base::Real;
+  using typename Base::Team;
+  using typename Base::Tile;
+
+  FN_KERNEL StreamedRow(const Op& op, Features features, Team& team, const Tuning&)
+      : Base(op, features, team) {
+    ptx::wait_for_previous_kernel();
+    team.assemble();
+  }
+
+  template <class Reduction, class Map>
+  FN_KERNEL Real reduce(Reduction, Map map) {
+    // The upper levels of the tree, kept like the digits of a binary counter.
+    Real pending[64];
+    int depth = 0;
+    uint64_t done = 0;
+    for_each_tile([&](const Io& io, const Tile& loaded) {
+      Real value = this->team_.template merge_warps<Reduction>(
+          reduce_span<Reduction>(io, map(rebased(loaded))));
+      for (uint64_t carry = done++; carry % 2 == 1; carry /= 2) {
+        value = Reduction::merge(pending[--depth], value);
+      }
+      pending[depth++] = value;
+    });
+    Real total = pending[--depth];
+    while (depth > 0) total = Reduction::merge(pending[--depth], total);
+    return total;
+  }
+
+  FN_KERNEL void rebase(Real scale, Real pivot) {
+    scale_ *= scale;
+    pivot_ = pivot_ * scale + pivot;
+  }
+
+  template <class Store>
+  FN_KERNEL void finish(Store store) {
+    for_each_tile([&](const Io& io, const Tile& loaded) {
+      this->op_.loaded(io, loaded);
+      store(io, rebased(loaded), this->op_.request_for_store(io));
+    });
+  }
+
+ private:
+  FN_KERNEL Tile rebased(const Tile& tile) const { return tile * Tile(scale_) - Tile(pivot_); }
+
+  template <class Visit>
+  FN_KERNEL void for_each_tile(Visit visit) {
+    const int64_t width = this->op_.rows.width;
+    const int64_t step = Team::threads() * Base::kPerThread;
+    for (int64_t first = 0; first < width; first += step) {
+      const Io io = this->io_at(first, static_cast<int>(min(width - first, step)));
+      visit(io, this->op_.load(io));
+    }
+  }
+
+  Real scale_ = 1;
+  Real pivot_ = 0;
+};
+
+template <class Op, class Row, uint32_t kKnown, uint32_t kSet>
+__global__ void __launch_bounds__(kMaxThreadsPerBlock, 1)
+    row_kernel(const __grid_constant__ Tuning tuning, const __grid_constant__ Op op) {
+  if constexpr (Row::Team::kCompiles) {
+    __shared__ typename Row::Team::Shared shared;
+    typename Row::Team team(shared);
+    Row row(op, Form{kKnown, kSet}.fold(op.rows.features), team, tuning);
+    op.run(row);
+  }
+}
+
+}  // namespace fused_norm::cuda

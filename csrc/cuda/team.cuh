@@ -1,0 +1,173 @@
+// The threads that share a row, and how they reduce over it.
+//
+// Every plan adds in one order: four consecutive elements in sequence, then those sums pairwise,
+// neighbours first, as a binary tree over the column index. Vectors, lanes, warps, blocks and
+// tiles only decide who evaluates which level. That is why a row's bits depend neither on the
+// plan nor on what chose it: batch size, alignment or strides.
+#pragma once
+
+#include "cuda/ptx.cuh"
+#include "cuda/tile.cuh"
+#include "plan/row_plan.h"
+
+namespace fused_norm::cuda {
+
+inline constexpr int kLeafLength = 4;
+
+template <class Reduction, int kCount, class Real>
+FN_KERNEL Real merge_pairwise(const Real* values) {
+  if constexpr (kCount == 1) {
+    return values[0];
+  } else {
+    return Reduction::merge(merge_pairwise<Reduction, kCount / 2>(values),
+                            merge_pairwise<Reduction, kCount / 2>(values + kCount / 2));
+  }
+}
+
+// Merges across the lanes whose numbers differ in the bits from kFrom up to, not including, `to`.
+template <class Reduction, int kFrom, int kMost = kWarpSize, class Real>
+FN_KERNEL Real merge_lanes(Real value, int to) {
+#pragma unroll
+  for (int bit = kFrom; bit < kMost; bit *= 2) {
+    if (bit >= to) break;
+    value = Reduction::merge(value, __shfl_xor_sync(kAllLanes, value, bit));
+  }
+  return value;
+}
+
+// The reduction of the span that `io` covers, in each of its lanes.
+template <class Reduction, class Io, class Real = typename Io::Real>
+FN_KERNEL Real reduce_span(const Io& io, typename Io::Tile tile) {
+  constexpr int kVectors = Io::kVectors;
+  constexpr int kLeaves = Io::kLength / kLeafLength;
+  const Span& span = io.span;
+  if (!Io::kWholeVectors && span.count % Io::kLength != 0) {
+    tile = Io::Tile::generate(
+        [&](int i) { return io.column(i) < span.count ? tile.at[i] : Reduction::identity; });
+  }
+
+  Real partial[kVectors];
+#pragma unroll
+  for (int k = 0; k < kVectors; ++k) {
+    Real leaves[kLeaves];
+#pragma unroll
+    for (int leaf = 0; leaf < kLeaves; ++leaf) {
+      leaves[leaf] = Reduction::identity;
+#pragma unroll
+      for (int i = 0; i < kLeafLength; ++i) {
+        leaves[leaf] = Reduction::add(leaves[leaf], tile.at[(k * kLeaves + leaf) * kLeafLength + i]);
+      }
+    }
+    partial[k] = io.column(k * Io::kLength) < span.count
+                     ? merge_pairwise<Reduction, kLeaves>(leaves)
+                     : Reduction::identity;
+  }
+
+  // Lanes are lower in the tree than a lane's own vectors. To spare a butterfly for each vector,
+  // the first levels also deal the vectors out: lane l goes on with vector l % kVectors.
+#pragma unroll
+  for (int bit = 1; bit < kVectors; bit *= 2) {
+    const bool upper = span.lane & bit;
+#pragma unroll
+    for (int k = 0; k < kVectors / bit / 2; ++k) {
+      const Real kept = upper ? partial[2 * k + 1] : partial[2 * k];
+      const Real given = upper ? partial[2 * k] : partial[2 * k + 1];
+      partial[k] = Reduction::merge(kept, __shfl_xor_sync(kAllLanes, given, bit));
+    }
+  }
+  return merge_lanes<Reduction, 1>(merge_lanes<Reduction, kVectors>(partial[0], span.lanes),
+                                   kVectors);
+}
+
+// Block x and thread y number the row. Thread x, and block y within a cluster, divide it.
+template <class Real, Scope kScope>
+class Team {
+  static constexpr bool kInWarp = kScope == Scope::kWarp;
+  static constexpr bool kInCluster = kScope == Scope::kCluster;
+  static constexpr int kMaxWarps = kInCluster ? kMaxWarpsPerRow : kMaxThreadsPerBlock / kWarpSize;
+  // Each lane merges this many warps' results itself, which is quicker than three shuffles.
+  static constexpr int kPerLane = kMaxWarpsPerRow / kWarpSize;
+
+ public:
+  static constexpr bool kCompiles = !kInCluster || ptx::kHopper;
+
+  // Exchanges alternate between two sets of slots. A warp that fills a set again has passed the
+  // exchange in between, which every warp entered only after reading that set.
+  struct Shared {
+    alignas(16) Real slots[2][kMaxWarps];
+    uint64_t arrived[2];
+  };
+
+  FN_KERNEL explicit Team(Shared& shared) : shared_(shared) {
+    if constexpr (kInCluster) {
+      if (threadIdx.x == 0) {
+        ptx::mbarrier_init(&shared.arrived[0], 1);
+        ptx::mbarrier_init(&shared.arrived[1], 1);
+        ptx::publish_mbarriers();
+      }
+      __syncwarp();
+      ptx::cluster_arrive();
+    }
+  }
+
+  // Precedes the first reduction.
+  FN_KERNEL void assemble() const {
+    if constexpr (kInCluster) ptx::cluster_wait();
+  }
+
+  static FN_KERNEL uint32_t row() {
+    return kInWarp ? blockIdx.x * blockDim.y + threadIdx.y : blockIdx.x;
+  }
+  static FN_KERNEL bool has_row(uint32_t rows) { return !kInWarp || row() < rows; }
+  static FN_KERNEL int threads() { return kInCluster ? gridDim.y * blockDim.x : blockDim.x; }
+  static FN_KERNEL uint32_t thread() {
+    return kInCluster ? blockIdx.y * blockDim.x + threadIdx.x : threadIdx.x;
+  }
+  static FN_KERNEL int lanes() { return kInWarp ? blockDim.x : kWarpSize; }
+  static FN_KERNEL int lane() { return threadIdx.x % kWarpSize; }
+  static FN_KERNEL int warp() { return kInWarp ? 0 : thread() / kWarpSize; }
+
+  // `condition` is the same throughout a row. Rows that share a warp shuffle together, so they
+  // must also loop together.
+  static FN_KERNEL bool any(bool condition) { return __any_sync(kAllLanes, condition); }
+
+  // From each warp's reduction of its span to the team's, in every thread.
+  template <class Reduction>
+  FN_KERNEL Real merge_warps(Real value) {
+    if constexpr (kInWarp) return value;
+    const uint32_t warps = static_cast<uint32_t>(threads()) / kWarpSize;
+    const int readers = 1 << (32 - __clz((warps - 1) / kPerLane));
+    const int first = (lane() & (readers - 1)) * kPerLane;
+    const int filled = warps - first;
+
+    const int set = exchanges_ % 2;
+    Real* slots = shared_.slots[set];
+    if constexpr (kInCluster) {
+      uint64_t* arrived = &shared_.arrived[set];
+      if (threadIdx.x == 0) ptx::mbarrier_expect(arrived, warps * sizeof(Real));
+      if (lane() < gridDim.y) ptx::send(&slots[warp()], value, arrived, lane());
+      ptx::mbarrier_wait(arrived, exchanges_ / 2 % 2);
+    } else {
+      if (lane() == 0) slots[warp()] = value;
+      __syncthreads();
+    }
+    ++exchanges_;
+
+    struct alignas(16) Group {
+      Real at[kPerLane];
+    };
+    Group group = *reinterpret_cast<const Group*>(slots + first);
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      if (i >= filled) group.at[i] = Reduction::identity;
+    }
+    return merge_lanes<Reduction, 1, kMaxWarps / kPerLane>(
+        merge_pairwise<Reduction, kPerLane>(group.at), readers);
+  }
+
+ private:
+  Shared& shared_;
+  uint32_t exchanges_ = 0;
+};
+
+}  // namespace fused_norm::cuda

@@ -1,0 +1,82 @@
+#include "ops/execute.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/Version.h>
+
+#ifdef FN_WITH_CUDA
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include "cuda/launch.h"
+#endif
+
+#include "core/arithmetic.h"
+#include "core/norm.h"
+#include "cpu/kernels.h"
+
+namespace fused_norm {
+namespace {
+
+// Fewer elements than this are done before a second thread has woken up.
+constexpr int64_t kElementsPerTask = 16384;
+
+template <class Op>
+auto cpu_kernel() {
+#ifdef FN_WITH_AVX
+  if (cpu_instruction_set() == "AVX512") return &cpu::AVX512::run_rows<Op>;
+  if (cpu_instruction_set() == "AVX2") return &cpu::AVX2::run_rows<Op>;
+#endif
+  return &cpu::DEFAULT::run_rows<Op>;
+}
+
+template <class Op>
+void run_on_cpu(const Op& op) {
+  static const auto kernel = cpu_kernel<Op>();
+  const Access access = classify(op.rows);
+  at::parallel_for(0, op.rows.count, ceil_div(kElementsPerTask, op.rows.width),
+                   [&](int64_t begin, int64_t end) { kernel(op, access, begin, end); });
+}
+
+template <class Op>
+void run_on_cuda(const Op& op, c10::DeviceIndex index) {
+#ifdef FN_WITH_CUDA
+  const c10::cuda::CUDAGuard guard(index);
+  const Rows& rows = op.rows;
+  RowProblem problem{rows.count, rows.width, classify(rows), size_of(rows.dtype(0)), 0};
+  for (int slot = 0; slot < Op::kStreamedInputs; ++slot) problem.streams += rows.features.has(slot);
+  const DeviceFacts& device = cuda::device_facts(index);
+  PlanControl& control = plan_control();
+  const RowPlan& plan = control.last.emplace(plan_rows(problem, device, control.request));
+  cuda::launch_rows(cuda::row_kernel_for<Op>(plan, rows), plan, &op, rows.count, device,
+                    c10::cuda::getCurrentCUDAStream(index).stream());
+#endif
+}
+
+}  // namespace
+
+template <class Op>
+void execute(Op& op, std::span<const int64_t> shape, const Operands& operands, c10::Device device) {
+  const RowBatches batches(shape, operands);
+  for (int64_t batch = 0; batch < batches.size(); ++batch) {
+    batches.describe(batch, op.rows);
+    device.is_cpu() ? run_on_cpu(op) : run_on_cuda(op, device.index());
+  }
+}
+
+template void execute(Norm&, std::span<const int64_t>, const Operands&, c10::Device);
+
+std::string_view cpu_instruction_set() {
+#ifdef FN_WITH_AVX
+  // PyTorch's own choice, so ATEN_CPU_CAPABILITY applies.
+  static const std::string capability = at::get_cpu_capability();
+  if (capability == "AVX512" || capability == "AVX2") return capability;
+#endif
+  return "DEFAULT";
+}
+
+PlanControl& plan_control() {
+  thread_local PlanControl control;
+  return control;
+}
+
+}  // namespace fused_norm

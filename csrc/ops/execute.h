@@ -1,0 +1,30 @@
+// Runs a validated row operation on its device.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "plan/layout.h"
+#include "plan/row_plan.h"
+
+namespace fused_norm {
+
+// `op` is complete but for the memory that `op.rows` describes. `shape` has no zero.
+template <class Op>
+void execute(Op& op, std::span<const int64_t> shape, const Operands& operands, c10::Device device);
+
+// The instruction set of the CPU kernels in use.
+std::string_view cpu_instruction_set();
+
+// For tests and tuning: what this thread's CUDA launches must honour, and what the last one used.
+struct PlanControl {
+  PlanRequest request;
+  std::optional<RowPlan> last;
+};
+PlanControl& plan_control();
+
+}  // namespace fused_norm

@@ -1,0 +1,82 @@
+// Chooses the CUDA row kernel and its launch shape. Every plan gives the same bits, so the choice
+// is only ever about speed.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "core/rows.h"
+
+namespace fused_norm {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr int kMaxThreadsPerBlock = 1024;
+inline constexpr int kMaxWarpsPerRow = 256;
+inline constexpr int kMaxVectorsPerThread = 4;
+inline constexpr int kVectorBytes = 16;
+inline constexpr int kMixedVectorLength = 4;
+
+// How a kernel reaches memory. Each kind also serves the problems of those before it.
+enum class Access : uint8_t {
+  kAligned,  // one dtype, and every row is whole 16-byte vectors
+  kShifted,  // one dtype, and rows are contiguous
+  kMixed,    // any dtypes but float64, any strides
+  kDouble,   // anything, in float64 arithmetic
+};
+
+// Who shares a row: the lanes of a warp or of a part of one, a block, or a cluster of blocks.
+enum class Scope : uint8_t { kWarp, kBlock, kCluster };
+
+struct RowProblem {
+  int64_t rows = 0;
+  int64_t width = 0;
+  Access access = Access::kAligned;
+  int element_size = 0;  // of the first operand
+  int streams = 1;       // operands that are read once per row
+};
+
+struct DeviceFacts {
+  int multiprocessors = 0;
+  bool hopper = false;  // the code that runs on it was compiled for sm_90 or later
+  int max_cluster = 1;  // blocks
+};
+
+struct RowPlan {
+  Access access = Access::kAligned;
+  bool streaming = false;  // the row is read again for each pass instead of staying in registers
+  int vectors = 1;         // per thread
+  int threads = 1;         // per row and block: a power of two up to a warp, or whole warps
+  int cluster = 1;         // blocks per row
+  int rows_per_block = 1;  // more than one only if a row fits in a warp
+  int prefetch_rows = -1;  // how far ahead each row prefetches one into L2; negative for never
+  bool general = false;    // runs the form that fits anything, even where a faster one matches
+  int trigger = 0;
+
+  Scope scope() const {
+    if (cluster > 1) return Scope::kCluster;
+    return threads > kWarpSize ? Scope::kBlock : Scope::kWarp;
+  }
+};
+
+// The cheapest access that serves every operand.
+Access classify(const Rows& rows);
+
+// Tests and tuning runs fix parts of the plan; the rest is derived.
+struct PlanRequest {
+  std::optional<Access> access;  // raised to the problem's own if that is more general
+  std::optional<bool> streaming;
+  std::optional<int> vectors;
+  std::optional<int> cluster;
+  std::optional<int> block;  // threads, where rows share a block or stream
+  std::optional<int> prefetch_rows;
+  std::optional<bool> general;
+  std::optional<int> trigger;
+};
+
+// Throws std::invalid_argument if no kernel can run the problem as requested.
+RowPlan plan_rows(const RowProblem& problem, const DeviceFacts& device, const PlanRequest& request);
+
+std::string to_string(const RowPlan& plan);
+
+}  // namespace fused_norm

@@ -1,0 +1,210 @@
+"""Modules for the norm functions, with the state_dicts of `nn.LayerNorm` and `nn.RMSNorm`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fused_norm import norms
+
+Device = torch.device | str | int | None
+
+
+class _Configured(nn.Module):
+    """Holds options of the module's function as attributes; `_defaults` names them."""
+
+    _defaults: dict[str, Any] = {  # noqa: RUF012
+        "weight_offset": 0.0,
+        "round_before_weight": False,
+        "out_dtype": None,
+    }
+    weight_offset: float = 0.0
+    round_before_weight: bool
+    out_dtype: torch.dtype | None
+
+    def _configure(self, options: dict[str, Any]) -> None:
+        if unknown := options.keys() - self._defaults.keys():
+            raise TypeError(
+                f"{type(self).__name__}: {min(unknown)} is not an option; "
+                f"the options are {', '.join(self._defaults)}"
+            )
+        vars(self).update(self._defaults | options)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Makes the module a bare norm: weight + weight_offset is 1, and biases are 0."""
+        for name, parameter in self.named_parameters(recurse=False):
+            nn.init.constant_(parameter, 1 - self.weight_offset if name == "weight" else 0)
+
+    def _options_repr(self) -> str:
+        values = {name: getattr(self, name) for name in self._defaults}
+        return "".join(f", {k}={v}" for k, v in values.items() if v != self._defaults[k])
+
+
+class LayerNorm(_Configured, nn.LayerNorm):
+    """`nn.LayerNorm`, with the options `weight_offset`, `round_before_weight` and `out_dtype`."""
+
+    def __init__(
+        self,
+        normalized_shape: Any,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)
+        self._configure(options)
+
+    def forward(self, input: Tensor) -> Any:
+        return norms.layer_norm(
+            input,
+            self.normalized_shape,
+            self.weight,
+            self.bias,
+            self.eps,
+            weight_offset=self.weight_offset,
+            round_before_weight=self.round_before_weight,
+            out_dtype=self.out_dtype,
+        )
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + self._options_repr()
+
+
+class RMSNorm(_Configured, nn.RMSNorm):
+    """`nn.RMSNorm`, with the options `weight_offset`, `round_before_weight` and `out_dtype`."""
+
+    def __init__(
+        self,
+        normalized_shape: Any,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)
+        self._configure(options)
+
+    def forward(self, x: Tensor) -> Any:
+        return norms.rms_norm(
+            x,
+            self.normalized_shape,
+            self.weight,
+            self.eps,
+            weight_offset=self.weight_offset,
+            round_before_weight=self.round_before_weight,
+            out_dtype=self.out_dtype,
+        )
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + self._options_repr()
+
+
+class _SkipNorm(_Configured):
+    _defaults = _Configured._defaults | {
+        "skip_scale": 1.0,
+        "strict": False,
+        "return_sum": False,
+        "return_stats": False,
+    }
+    _function: Callable[..., Any]
+    weight: nn.Parameter | None
+    bias: nn.Parameter | None
+    input_bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float | None,
+        parameters: dict[str, bool],
+        device: Device,
+        dtype: torch.dtype | None,
+        options: dict[str, Any],
+    ) -> None:
+        super().__init__()
+        self.hidden_size = hidden_size
+        self.eps = eps
+        for name, present in parameters.items():
+            value = torch.empty(hidden_size, device=device, dtype=dtype)
+            self.register_parameter(name, nn.Parameter(value) if present else None)
+        self._configure(options)
+
+    def forward(self, input: Tensor, skip: Tensor) -> Any:
+        weight = self.weight
+        if weight is None and input.shape[-1:] != (self.hidden_size,):
+            raise RuntimeError(
+                f"{type(self).__name__}: input has shape {list(input.shape)}; "
+                f"its last dimension must be hidden_size, {self.hidden_size}"
+            )
+        return self._function(
+            input,
+            skip,
+            weight,
+            bias=self.bias,
+            eps=self.eps,
+            input_bias=self.input_bias,
+            skip_scale=self.skip_scale,
+            strict=self.strict,
+            return_sum=self.return_sum,
+            return_stats=self.return_stats,
+            weight_offset=self.weight_offset,
+            round_before_weight=self.round_before_weight,
+            out_dtype=self.out_dtype,
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.hidden_size}, eps={self.eps}{self._options_repr()}"
+
+
+class SkipLayerNorm(_SkipNorm):
+    """`forward(input, skip)` is `skip_layer_norm`, whose options but `out` are keywords here.
+
+    `input_bias=True` adds a parameter of that name.
+    """
+
+    _function = staticmethod(norms.skip_layer_norm)
+
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        input_bias: bool = False,
+        **options: Any,
+    ) -> None:
+        affine = elementwise_affine
+        parameters = {"weight": affine, "bias": affine and bias, "input_bias": input_bias}
+        super().__init__(hidden_size, eps, parameters, device, dtype, options)
+
+
+class SkipRMSNorm(_SkipNorm):
+    """`forward(input, skip)` is `skip_rms_norm`, whose options but `out` are keywords here.
+
+    `bias=True` and `input_bias=True` add parameters of those names.
+    """
+
+    _function = staticmethod(norms.skip_rms_norm)
+
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = False,
+        input_bias: bool = False,
+        **options: Any,
+    ) -> None:
+        affine = elementwise_affine
+        parameters = {"weight": affine, "bias": affine and bias, "input_bias": input_bias}
+        super().__init__(hidden_size, eps, parameters, device, dtype, options)

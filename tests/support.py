@@ -1,0 +1,91 @@
+"""Helpers that the test files share."""
+
+import contextlib
+
+import pytest
+import torch
+
+import fused_norm
+from fused_norm import _C, reference
+
+SKIP_NORM = {"layer": fused_norm.skip_layer_norm, "rms": fused_norm.skip_rms_norm}
+SKIP_NORM_ = {"layer": fused_norm.skip_layer_norm_, "rms": fused_norm.skip_rms_norm_}
+NORM = {"layer": fused_norm.layer_norm, "rms": fused_norm.rms_norm}
+
+
+def operands(shape, dtype, device, kind="layer", mean=0.0):
+    """Keyword arguments for a skip norm, with weights far from 1."""
+    tensors = {
+        "input": torch.randn(shape, device=device) * 2 + mean,
+        "skip": torch.randn(shape, device=device),
+        "weight": torch.randn(shape[-1], device=device) * 2,
+    }
+    if kind == "layer":
+        tensors["bias"] = torch.randn(shape[-1], device=device)
+    return {name: tensor.to(dtype) for name, tensor in tensors.items()}
+
+
+def run(kind, input, skip=None, **options):
+    if skip is None:
+        return NORM[kind](input, input.shape[-1], **options)
+    return SKIP_NORM[kind](input, skip, **options)
+
+
+def assert_same_bits(actual, expected):
+    assert actual.dtype == expected.dtype
+    assert actual.shape == expected.shape
+    same = (actual == expected) & (actual.signbit() == expected.signbit())
+    assert (same | (actual.isnan() & expected.isnan())).all()
+
+
+def assert_within_contract(actual, expected):
+    assert expected.error(actual) <= 1
+
+
+def check(kind, input, skip=None, **options):
+    """Compares every output of a norm with float64, and returns the result."""
+    expected = reference.norm(input, skip, centered=kind == "layer", **options)
+    result, total, *stats = run(kind, input, skip, return_sum=True, return_stats=True, **options)
+    assert result.dtype == (options.get("out_dtype") or input.dtype)
+    assert_within_contract(result, expected.result)
+    assert_same_bits(total, expected.sum)
+    wanted = [expected.mean, expected.rstd] if kind == "layer" else [expected.rstd]
+    for actual, statistic in zip(stats, wanted, strict=True):
+        assert actual.dtype == torch.float32
+        assert_within_contract(actual, statistic)
+    # Without the extra outputs, another kernel runs.
+    assert_same_bits(run(kind, input, skip, **options), result)
+    return result
+
+
+class Guarded:
+    """A copy of a tensor at any offset and row pitch, with NaN all round it."""
+
+    BAND = 64
+
+    def __init__(self, tensor, offset=0, padding=0):
+        *rows, width = tensor.shape
+        padded = torch.Size([*rows, width + padding])
+        self.buffer = tensor.new_full([padded.numel() + offset + 2 * self.BAND], torch.nan)
+        self.tensor = self.buffer[self.BAND + offset : -self.BAND].view(padded)[..., :width]
+        self.tensor.copy_(tensor)
+
+    def assert_bands_untouched(self):
+        assert not self.tensor.isnan().any()
+        assert self.buffer.isnan().sum() == self.buffer.numel() - self.tensor.numel()
+
+
+@contextlib.contextmanager
+def forced_plan(**fields):
+    request = _C.PlanRequest()
+    for name, value in fields.items():
+        setattr(request, name, getattr(_C.Access, value) if name == "access" else value)
+    if fields.get("cluster", 1) > 1 and torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("needs clusters of 16 blocks")
+    _C.request_plan(request)
+    try:
+        yield
+        for name in fields.keys() & {"streaming", "vectors", "cluster"}:
+            assert getattr(_C.last_plan(), name) == fields[name]
+    finally:
+        _C.request_plan(_C.PlanRequest())

@@ -1,0 +1,81 @@
+"""The planner, which needs no GPU, and every kernel that it can choose."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import SKIP_NORM_, Guarded, assert_same_bits, check, forced_plan, operands, run
+
+from fused_norm import _C
+
+# Each tier, with widths that end early, on a boundary and just after one.
+TIERS = [
+    *(
+        ({"access": access, "vectors": vectors, "cluster": cluster}, widths)
+        for access in ("aligned", "shifted", "mixed")
+        for vectors in (1, 2, 4)
+        for cluster, widths in [
+            (1, [8, 24, 120, 256, 1032, 4096]),
+            (3, [8, 5000]),
+            (16, [32768 * vectors - 8]),
+        ]
+    ),
+    ({"streaming": True, "block": 32, "cluster": 1}, [8, 120, 512, 3592]),
+    ({"streaming": True, "block": 128, "cluster": 1}, [1032, 14344]),
+    ({"streaming": True, "block": 64, "cluster": 4}, [8, 28680]),
+]
+
+
+@pytest.mark.parametrize(("plan", "widths"), TIERS, ids=[str(list(p.values())) for p, _ in TIERS])
+def test_every_tier_gives_the_same_bits(cuda, dtype, kind, plan, widths):
+    ragged = plan.get("access") != "aligned"
+    for width in widths:
+        width -= 3 if ragged else 0
+        tensors = operands((5, width), dtype, cuda, kind)
+        tensors["input"][1] += 50  # measured twice
+        tensors["input"][2] *= 1 if dtype == torch.float16 else 1e30  # rescaled
+        for options in ({"strict": False}, {"strict": True}, {"skip": None}):
+            expected = run(kind, **tensors | options)
+            with forced_plan(**plan):
+                assert_same_bits(check(kind, **tensors | options), expected)
+
+        expected = run(kind, **tensors, return_sum=True)
+        written = [Guarded(tensors[name], offset=int(ragged)) for name in ("input", "skip")]
+        with forced_plan(**plan):
+            SKIP_NORM_[kind](**tensors | {"input": written[0].tensor, "skip": written[1].tensor})
+        for actual, wanted in zip(written, expected, strict=True):
+            assert_same_bits(actual.tensor, wanted)
+            actual.assert_bands_untouched()
+
+
+def test_an_impossible_request_is_refused(cuda):
+    x = torch.ones(1, 65536, device=cuda)
+    with pytest.raises(RuntimeError, match="no kernel runs"), forced_plan(vectors=1, cluster=1):
+        run("rms", x)
+
+
+def magnitudes(bits):
+    return st.integers(0, bits).flatmap(lambda n: st.integers(2**n // 2 + 1, 2**n))
+
+
+@settings(max_examples=2000)
+@given(
+    rows=magnitudes(30),
+    width=magnitudes(21),
+    access=st.sampled_from(list(_C.Access.__members__.values())),
+    element_size=st.sampled_from([2, 4]),
+    streams=st.sampled_from([1, 2]),
+    multiprocessors=st.sampled_from([16, 40, 108, 132]),
+    max_cluster=st.sampled_from([1, 2, 8, 16]),
+)
+def test_every_problem_has_a_plan_that_covers_it(width, access, element_size, max_cluster, **rest):
+    plan = _C.plan_rows(
+        width=width, access=access, element_size=element_size, max_cluster=max_cluster, **rest
+    )
+    assert int(plan.access) >= int(access)
+    assert plan.cluster <= max_cluster
+    assert plan.threads * plan.rows_per_block in range(32, 1025, 32)
+    assert plan.threads >= plan.vectors
+    assert plan.rows_per_block == 1 or (plan.threads <= 32 and plan.cluster == 1)
+    length = 16 // element_size if int(plan.access) <= int(_C.Access.shifted) else 4
+    assert plan.streaming or plan.cluster * plan.threads * plan.vectors * length >= width
