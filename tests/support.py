@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from hypothesis import strategies as st
 
 import fused_norm
 from fused_norm import _C, reference
@@ -89,3 +90,27 @@ def forced_plan(**fields):
             assert getattr(_C.last_plan(), name) == fields[name]
     finally:
         _C.request_plan(_C.PlanRequest())
+
+
+DTYPES = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
+widths = st.integers(1, 300) | st.integers(1, 700).map(lambda n: 8 * n) | st.integers(1, 9000)
+
+
+def draw_tensor(data, shape, dtype, device, broadcasts=False):
+    """Random values in a random layout: permuted, padded, offset or stepped."""
+    if broadcasts and data.draw(st.booleans()):
+        shape = [data.draw(st.sampled_from([size, size, 1])) for size in shape]
+        shape = shape[data.draw(st.integers(0, len(shape) - 1)) :]
+    generator = torch.Generator().manual_seed(data.draw(st.integers(0, 99)))
+    values = torch.randn(shape, generator=generator).to(device, dtype)
+    if data.draw(st.booleans()):
+        return values
+    dims = list(range(len(shape)))
+    order = data.draw(st.permutations(dims[:-1]).map(lambda p: [*p, dims[-1]]) | st.permutations(dims))
+    strides, reach = [0] * len(shape), data.draw(st.sampled_from([1, 1, 1, 2]))
+    for dim in reversed(order):
+        strides[dim] = reach
+        reach = reach * shape[dim] + data.draw(st.sampled_from([0, 0, 1, 8]))
+    offset = data.draw(st.sampled_from([0, 0, 1, 3, 8]))
+    buffer = values.new_full([reach + offset], torch.nan)
+    return buffer.as_strided(shape, strides, offset).copy_(values)

@@ -15,11 +15,12 @@ TIERS = [
         for access in ("aligned", "shifted", "mixed")
         for vectors in (1, 2, 4)
         for cluster, widths in [
-            (1, [8, 24, 120, 256, 1032, 4096]),
+            (1, [8, 24, 120, 256, 1032, 3072]),
             (3, [8, 5000]),
             (16, [32768 * vectors - 8]),
         ]
     ),
+    *(({"access": access, "vectors": 3}, [8, 72, 384]) for access in ("aligned", "shifted", "mixed")),
     ({"streaming": True, "block": 32, "cluster": 1}, [8, 120, 512, 3592]),
     ({"streaming": True, "block": 128, "cluster": 1}, [1032, 14344]),
     ({"streaming": True, "block": 64, "cluster": 4}, [8, 28680]),

@@ -9,7 +9,7 @@
 
 namespace fused_norm {
 
-// The moments of x * scale - pivot, which is what the row holds once `measure` returns. Ordinary
+// The moments of x * scale - pivot, which is what the row holds once it is measured. Ordinary
 // rows keep scale 1 and pivot 0.
 template <class Real>
 struct Moments {
@@ -45,48 +45,64 @@ struct SafeRange {
   static constexpr Real kMaxMeanSquaredPerVariance = 16;
 };
 
-// Two passes, the second centred on the first's mean. Rows whose squares leave the exponent
-// range, or whose mean dwarfs their spread, are rescaled or shifted and measured again.
+// Takes one row's moments: two passes, the second centred on the first's mean.
 template <class Row, class Real = typename Row::Real>
-FN_KERNEL Moments<Real> measure(Row& row, bool centered, Real inverse_width, Real eps) {
-  using Tile = typename Row::Tile;
+class Measurement {
+ public:
+  FN_KERNEL Measurement(Row& row, bool centered, Real inverse_width, Real eps)
+      : row_(row), centered_(centered), inverse_width_(inverse_width), eps_(eps) {}
+
+  FN_KERNEL Moments<Real> take() {
+    two_passes();
+    if (row_.any(large() | small() | off_center())) [[unlikely]] {
+      while (rebase()) two_passes();
+      // A huge constant row is all zeros by now. Its spread is eps, which scaling down has lost.
+      if (variance_ == 0 && m_.scale < 1) return {0, eps_, 1, m_.original_mean()};
+    }
+    return m_;
+  }
+
+ private:
   using Range = SafeRange<Real>;
-  Moments<Real> m;
-  Real scaled_eps = eps;
-  while (true) {
-    if (centered) m.mean = row.reduce(Sum{}, [](const Tile& x) { return x; }) * inverse_width;
-    const Real mean = m.mean;
+  using Tile = typename Row::Tile;
+
+  FN_KERNEL void two_passes() {
+    if (centered_) m_.mean = row_.reduce(Sum{}, [](const Tile& x) { return x; }) * inverse_width_;
     // mean - x here and x - mean in the caller: one shared subtraction would keep a second copy
     // of the row in registers.
-    const auto deviation = [=](const Tile& x) { return centered ? Tile(mean) - x : x; };
-    const Real variance = row.reduce(SumOfSquares{}, deviation) * inverse_width;
-    m.spread = variance + scaled_eps;
-
-    const bool large = !(m.spread <= Range::kLargest);
-    const bool small = m.spread < Range::kLeastVariance;
-    const bool off_center = centered && mean * mean > Range::kMaxMeanSquaredPerVariance * m.spread;
-    if (!row.any(large | small | off_center)) [[likely]] {
-      return m;
-    }
-
-    const bool untouched = m.scale == 1 && m.pivot == 0;
-    const bool down = untouched && large;
-    const bool up = untouched && small && std::abs(mean) < Range::kLargestMeanToScaleUp;
-    // A first pivot can miss a constant row's value by a rounding error; the next one hits it.
-    const Real step = (m.pivot + mean) - m.pivot;
-    const bool shift = !down && !up && off_center && step != 0;
-    if (!row.any(down || up || shift)) {
-      // A huge constant row is all zeros by now. Its spread is eps, which scaling down has lost.
-      if (variance == 0 && m.scale < 1) return {0, eps, 1, m.original_mean()};
-      return m;
-    }
-    const Real scale = down ? Range::kDown : (up ? Range::kUp : 1);
-    const Real pivot = shift ? step : 0;
-    row.rebase(scale, pivot);
-    m.scale *= scale;
-    m.pivot += pivot;
-    scaled_eps = scaled_eps * scale * scale;
+    const auto deviation = [this](const Tile& x) { return centered_ ? Tile(m_.mean) - x : x; };
+    variance_ = row_.reduce(SumOfSquares{}, deviation) * inverse_width_;
+    m_.spread = variance_ + eps_ * m_.scale * m_.scale;
   }
-}
+
+  FN_KERNEL bool large() const { return !(m_.spread <= Range::kLargest); }
+  FN_KERNEL bool small() const { return m_.spread < Range::kLeastVariance; }
+  FN_KERNEL bool off_center() const {
+    return centered_ && m_.mean * m_.mean > Range::kMaxMeanSquaredPerVariance * m_.spread;
+  }
+
+  // Rescales a row whose squares leave the exponent range, or shifts one whose mean dwarfs its
+  // spread. Returns whether there is anything to measure again.
+  FN_KERNEL bool rebase() {
+    const bool untouched = m_.scale == 1 && m_.pivot == 0;
+    const bool down = untouched && large();
+    const bool up = untouched && small() && std::abs(m_.mean) < Range::kLargestMeanToScaleUp;
+    // A first pivot can miss a constant row's value by a rounding error; the next one hits it.
+    const Real step = !down && !up && off_center() ? (m_.pivot + m_.mean) - m_.pivot : 0;
+    if (!row_.any(down || up || step != 0)) return false;
+    const Real scale = down ? Range::kDown : (up ? Range::kUp : 1);
+    row_.rebase(scale, step);
+    m_.scale *= scale;
+    m_.pivot += step;
+    return true;
+  }
+
+  Row& row_;
+  bool centered_;
+  Real inverse_width_;
+  Real eps_;
+  Real variance_ = 0;
+  Moments<Real> m_;
+};
 
 }  // namespace fused_norm

@@ -26,6 +26,7 @@ struct Norm {
     kCentered = kMaxOperands,  // LayerNorm, as opposed to RMSNorm
     kStrict,
     kScalesSkip,
+    kOffsetsWeight,
     kRoundsBeforeWeight,
   };
   // Slots below this are read once per row, so fetching them early pays.
@@ -33,13 +34,13 @@ struct Norm {
 
   // LayerNorm with weight and bias, and RMSNorm with weight: alone, after a default-mode add and
   // after a strict one. The last form fits anything.
-  static constexpr uint32_t kKnown = ~bits_of(kSum, kRoundsBeforeWeight);
-  static constexpr uint32_t kRms = bits_of(kInput, kResult, kWeight);
-  static constexpr uint32_t kLayer = kRms | bits_of(kBias, kCentered);
+  static constexpr Form kRms{~bits_of(kSum, kOffsetsWeight, kRoundsBeforeWeight),
+                             bits_of(kInput, kResult, kWeight)};
+  static constexpr Form kLayer{~bits_of(kSum), bits_of(kInput, kResult, kWeight, kBias, kCentered)};
   static constexpr Form kForms[] = {
-      {kKnown, kRms},   {kKnown, kRms | bits_of(kSkip)},   {kKnown, kRms | bits_of(kSkip, kStrict)},
-      {kKnown, kLayer}, {kKnown, kLayer | bits_of(kSkip)}, {kKnown, kLayer | bits_of(kSkip, kStrict)},
-      {bits_of(kInput), bits_of(kInput)},
+      kRms,   kRms.with(kSkip),   kRms.with(kSkip, kStrict),   //
+      kLayer, kLayer.with(kSkip), kLayer.with(kSkip, kStrict), //
+      {bits_of(kInput, kResult), bits_of(kInput, kResult)},
   };
 
   Constant eps;
@@ -97,14 +98,19 @@ struct Norm {
     using Real = typename Row::Real;
     using Tile = typename Row::Tile;
     const Moments<Real> moments =
-        measure(row, row.has(kCentered), inverse_width.as<Real>(), eps.as<Real>());
+        Measurement(row, row.has(kCentered), inverse_width.as<Real>(), eps.as<Real>()).take();
     const Real rstd = moments.inverse_deviation();
 
     row.finish([&](const auto& io, const Tile& sum, const auto& affine) {
       Tile y = (sum - Tile(moments.mean)) * Tile(rstd);
       if (io.has(kRoundsBeforeWeight)) y = io.round(y, rows.dtype(kResult));
       if (io.has(kWeight)) {
-        y = y * (io.read(io.claim(affine.weight)) + Tile(weight_offset.as<Real>()));
+        Tile weight = io.read(io.claim(affine.weight));
+        // RMSNorm's forms leave the offset open, and a branch would cost them more than the add.
+        if (!io.has(kCentered) || io.has(kOffsetsWeight)) {
+          weight = weight + Tile(weight_offset.as<Real>());
+        }
+        y = y * weight;
       }
       if (io.has(kBias)) y = y + io.read(io.claim(affine.bias));
       io.write(kResult, y);

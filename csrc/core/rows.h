@@ -39,6 +39,10 @@ struct Form {
   uint32_t known = 0;
   uint32_t set = 0;
 
+  template <class... Feature>
+  constexpr Form with(Feature... feature) const {
+    return {known, set | bits_of(feature...)};
+  }
   constexpr bool matches(Features features) const { return (features.bits & known) == set; }
   FN_HOST_DEVICE constexpr Features fold(Features features) const {
     return {(features.bits & ~known) | set};
@@ -77,7 +81,7 @@ struct Rows {
   Extent extent[kMaxRank - 1];
   Operand operand[kMaxOperands];
   int64_t column_step[kMaxOperands] = {};
-  const std::byte* end[kMaxOperands] = {};  // one past the operand's last byte
+  uint32_t end[kMaxOperands] = {};  // the low bits of the address after the operand's last byte
 
   FN_HOST_DEVICE DType dtype(int slot) const { return operand[slot].dtype; }
 
@@ -94,7 +98,14 @@ struct Rows {
 
   FN_HOST_DEVICE std::byte* address(int slot, const Position& row, int64_t offset = 0) const {
     std::byte* result = operand[slot].data + offset;
-    for (int d = 0; d < kMaxRank; ++d) result += uint64_t{row.at[d]} * operand[slot].step[d];
+    for (int d = 0; d < kMaxRank; ++d) {
+#ifdef __CUDA_ARCH__
+      // Left to itself, the compiler takes this sum apart and repeats pieces of it at every use.
+      asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(result) : "r"(row.at[d]), "r"(operand[slot].step[d]));
+#else
+      result += uint64_t{row.at[d]} * operand[slot].step[d];
+#endif
+    }
     return result;
   }
 

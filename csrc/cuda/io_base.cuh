@@ -16,6 +16,7 @@ struct IoBase : StepwiseArithmetic<Derived> {
   static constexpr int kVectors = kVectorCount;
   static constexpr int kLength = kVectorLength;
   static constexpr bool kWholeVectors = false;  // whether a row always ends on a whole vector
+  static constexpr int kElementSize = 0;        // of every operand, if they have the same
 
   FN_KERNEL IoBase(const Rows& rows, Features features, const Span& span)
       : rows(rows), features(features), span(span) {}
@@ -54,7 +55,7 @@ struct IoBase : StepwiseArithmetic<Derived> {
     return span.vector(element / kLength) * kLength + element % kLength;
   }
 
-  FN_KERNEL void prefetch(int, const Position&) const {}
+  FN_KERNEL uintptr_t addresses() const { return 1; }
 
  private:
   FN_KERNEL const Derived& self() const { return static_cast<const Derived&>(*this); }

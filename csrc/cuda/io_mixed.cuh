@@ -80,10 +80,12 @@ struct MixedIo : IoBase<MixedIo<kVectors>, float, kVectors, kMixedVectorLength> 
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < kVectors * kLength; ++i) {
-        const int column = this->column(i);
-        if (column < span.count) {
-          single(i / kLength, i % kLength, reinterpret_cast<Element*>(start + column * step));
+      for (int k = 0; k < kVectors; ++k) {
+        const int column = ptx::pinned(span.vector(k)) * kLength;
+        std::byte* address = start + column * step;
+#pragma unroll
+        for (int i = 0; i < kLength; ++i, address += step) {
+          if (i < span.count - column) single(k, i, reinterpret_cast<Element*>(address));
         }
       }
     }
@@ -170,11 +172,12 @@ struct DoubleIo : IoBase<DoubleIo, double, 1, kMixedVectorLength> {
   template <class Function>
   FN_KERNEL void for_each_element(int slot, Function function) const {
     const int64_t step = rows.column_step[slot];
-    std::byte* start = rows.address(slot, span.row, span.first * step);
+    const int first = ptx::pinned(column(0));
+    std::byte* start = rows.address(slot, span.row, (span.first + first) * step);
     visit(rows.dtype(slot), [&]<class T>(T) {
 #pragma unroll
       for (int i = 0; i < kLength; ++i) {
-        if (column(i) < span.count) function(i, reinterpret_cast<T*>(start + column(i) * step));
+        if (i < span.count - first) function(i, reinterpret_cast<T*>(start + i * step));
       }
     });
   }

@@ -1,9 +1,10 @@
 // Which variants of the row kernel exist.
 #pragma once
 
-#include <array>
+#include <iterator>
 
 #include "cuda/io_mixed.cuh"
+#include "cuda/io_shifted.cuh"
 #include "cuda/io_uniform.cuh"
 #include "cuda/kernels.h"
 #include "cuda/row_kernel.cuh"
@@ -13,34 +14,50 @@ namespace fused_norm::cuda {
 template <class Op>
 inline constexpr int kGeneralForm = std::size(Op::kForms) - 1;
 
+template <class Op, template <class, class, Scope> class Holder, class Io, Scope kScope, int kForm>
+const void* address_of_kernel() {
+  constexpr Form form = Op::kForms[kForm];
+  using Row = Holder<Op, Io, kScope>;
+  constexpr int kRegisters = register_limit(std::is_same_v<Row, StreamedRow<Op, Io, kScope>>,
+                                            Io::kWholeVectors, Io::kVectors, kForm == kGeneralForm<Op>);
+  return reinterpret_cast<const void*>(&row_kernel<Op, Row, form.known, form.set, kRegisters>);
+}
+
 // The kernel for the first form, from kForm on, that matches.
 template <class Op, template <class, class, Scope> class Row, class Io, int kForm>
 const void* entry(const RowPlan& plan, Features features) {
-  constexpr Form form = Op::kForms[kForm];
   if constexpr (kForm < kGeneralForm<Op>) {
-    if (plan.general || !form.matches(features)) return entry<Op, Row, Io, kForm + 1>(plan, features);
+    if (plan.general || !Op::kForms[kForm].matches(features)) {
+      return entry<Op, Row, Io, kForm + 1>(plan, features);
+    }
   }
-  const std::array by_scope{&row_kernel<Op, Row<Op, Io, Scope::kWarp>, form.known, form.set>,
-                            &row_kernel<Op, Row<Op, Io, Scope::kBlock>, form.known, form.set>,
-                            &row_kernel<Op, Row<Op, Io, Scope::kCluster>, form.known, form.set>};
-  return reinterpret_cast<const void*>(by_scope[static_cast<int>(plan.scope())]);
+  // Three vectors a thread would leave a warp's span no whole branch of the reduction's tree.
+  if constexpr (Io::kVectors != 3) {
+    if (plan.scope() == Scope::kBlock) return address_of_kernel<Op, Row, Io, Scope::kBlock, kForm>();
+    if (plan.scope() == Scope::kCluster) return address_of_kernel<Op, Row, Io, Scope::kCluster, kForm>();
+  }
+  return address_of_kernel<Op, Row, Io, Scope::kWarp, kForm>();
 }
 
-template <class Op, int kForm, class One, class Two, class Four>
+template <class Op, int kForm, template <class, int> class Io, class T>
 const void* resident_entry(const RowPlan& plan, Features features) {
-  if (plan.vectors == 1) return entry<Op, ResidentRow, One, kForm>(plan, features);
-  if (plan.vectors == 2) return entry<Op, ResidentRow, Two, kForm>(plan, features);
-  return entry<Op, ResidentRow, Four, kForm>(plan, features);
+  if (plan.vectors == 1) return entry<Op, ResidentRow, Io<T, 1>, kForm>(plan, features);
+  if (plan.vectors == 2) return entry<Op, ResidentRow, Io<T, 2>, kForm>(plan, features);
+  if (plan.vectors == 3) return entry<Op, ResidentRow, Io<T, 3>, kForm>(plan, features);
+  return entry<Op, ResidentRow, Io<T, 4>, kForm>(plan, features);
 }
+
+template <class, int kVectors>
+using AnyMixedIo = MixedIo<kVectors>;
 
 template <class Op, DType kDType>
 const void* uniform_kernel(const RowPlan& plan, Features features) {
   using Half = std::conditional_t<kDType == DType::kFloat16, __half, __nv_bfloat16>;
   using T = std::conditional_t<kDType == DType::kFloat32, float, Half>;
   if (plan.access == Access::kAligned) {
-    return resident_entry<Op, 0, AlignedIo<T, 1>, AlignedIo<T, 2>, AlignedIo<T, 4>>(plan, features);
+    return resident_entry<Op, 0, AlignedIo, T>(plan, features);
   }
-  return resident_entry<Op, 0, ShiftedIo<T, 1>, ShiftedIo<T, 2>, ShiftedIo<T, 4>>(plan, features);
+  return resident_entry<Op, 0, ShiftedIo, T>(plan, features);
 }
 
 template <class Op>
@@ -48,7 +65,7 @@ const void* mixed_kernel(const RowPlan& plan) {
   constexpr int kForm = kGeneralForm<Op>;
   if (plan.access == Access::kDouble) return entry<Op, StreamedRow, DoubleIo, kForm>(plan, {});
   if (plan.streaming) return entry<Op, StreamedRow, MixedIo<4>, kForm>(plan, {});
-  return resident_entry<Op, kForm, MixedIo<1>, MixedIo<2>, MixedIo<4>>(plan, {});
+  return resident_entry<Op, kForm, AnyMixedIo, void>(plan, {});
 }
 
 }  // namespace fused_norm::cuda

@@ -81,10 +81,11 @@ void launch_rows(const void* kernel, const RowPlan& plan, const void* op, uint32
   std::array<cudaLaunchAttribute, 2> attributes{};
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(ceil_div(rows, plan.rows_per_block), plan.cluster);
+  if (plan.teams > 0 && plan.cluster > 1 && plan.vectors > 1) config.gridDim.x = std::min<uint32_t>(rows, plan.teams);
   config.blockDim = dim3(plan.threads, plan.rows_per_block);
   config.stream = stream;
   config.attrs = attributes.data();
-  if (device.hopper && plan.trigger >= 0) {
+  if (device.hopper) {
     cudaLaunchAttribute& attribute = attributes.at(config.numAttrs++);
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;
@@ -95,7 +96,7 @@ void launch_rows(const void* kernel, const RowPlan& plan, const void* op, uint32
     attribute.val.clusterDim = {1, static_cast<unsigned>(plan.cluster), 1};
     if (plan.cluster > kMaxPortableCluster) allow_large_clusters(kernel);
   }
-  Tuning tuning{plan.prefetch_rows, plan.trigger};
+  Tuning tuning{plan.prefetch_rows, plan.early_trigger};
   std::array<void*, 2> arguments{&tuning, const_cast<void*>(op)};
   check(cudaLaunchKernelExC(&config, kernel, arguments.data()));
 }

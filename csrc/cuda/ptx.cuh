@@ -49,6 +49,44 @@ FN_KERNEL void store16(std::byte* address, uint4 v, bool wanted = true) {
       "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(uint32_t{wanted}));
 }
 
+template <class Word>
+FN_KERNEL Word load(const std::byte* address, bool wanted) {
+  Word word = 0;
+#define FN_LOAD(type, constraint)                                                        \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global." type " %0, [%1]; }" \
+               : constraint(word) : "l"(address), "r"(uint32_t{wanted}))
+  if constexpr (sizeof(Word) == 2) {
+    FN_LOAD("u16", "+h");
+  } else if constexpr (sizeof(Word) == 4) {
+    FN_LOAD("u32", "+r");
+  } else {
+    FN_LOAD("u64", "+l");
+  }
+#undef FN_LOAD
+  return word;
+}
+
+// The same value, but nothing computed from it is hoisted out of a loop or a branch.
+FN_KERNEL int pinned(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+template <class Word>
+FN_KERNEL void store(std::byte* address, Word word, bool wanted) {
+#define FN_STORE(type, constraint)                                                    \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global." type " [%0], %1; }" \
+               ::"l"(address), constraint(word), "r"(uint32_t{wanted}))
+  if constexpr (sizeof(Word) == 2) {
+    FN_STORE("u16", "h");
+  } else if constexpr (sizeof(Word) == 4) {
+    FN_STORE("u32", "r");
+  } else {
+    FN_STORE("u64", "l");
+  }
+#undef FN_STORE
+}
+
 // `address` and `bytes` are multiples of 16.
 FN_KERNEL void prefetch_to_l2(const std::byte* address, uint32_t bytes) {
   FN_HOPPER_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
@@ -58,6 +96,12 @@ FN_KERNEL void prefetch_to_l2(const std::byte* address, uint32_t bytes) {
 // not touch global memory before this returns.
 FN_KERNEL void wait_for_previous_kernel() {
   FN_HOPPER_ASM("griddepcontrol.wait;" ::: "memory");
+}
+
+// The same for an `after` that is not zero, which is computed before the wait and not behind it.
+FN_KERNEL void wait_for_previous_kernel(uintptr_t after) {
+  FN_HOPPER_ASM("{ .reg .pred p; setp.ne.u64 p, %0, 0; @p griddepcontrol.wait; }" ::"l"(after)
+                : "memory");
 }
 
 FN_KERNEL void let_next_kernel_start() {

@@ -16,11 +16,13 @@ class RowBase {
   using Team = cuda::Team<Real, kScope>;
 
   FN_KERNEL RowBase(const Op& op, Features features, Team& team)
-      : op_(op), features_(features), team_(team), position_(op.rows.locate(Team::row())) {}
+      : op_(op), features_(features), team_(team), position_(op.rows.locate(team.row())) {}
+
+  static constexpr bool kLoops = kScope == Scope::kCluster && Io::kVectors > 1;
 
   FN_KERNEL bool has(int feature) const { return features_.has(feature); }
   FN_KERNEL const Position& position() const { return position_; }
-  FN_KERNEL bool leads() const { return Team::thread() == 0 && Team::has_row(op_.rows.count); }
+  FN_KERNEL bool leads() const { return Team::thread() == 0 && team_.has_row(op_.rows.count); }
   FN_KERNEL bool any(bool condition) const { return Team::any(condition); }
 
  protected:
@@ -28,11 +30,12 @@ class RowBase {
 
   // This warp's part of the team's columns, which begin at `first`; `left` columns remain there.
   FN_KERNEL Io io_at(int64_t first, int left) const {
-    const uint32_t before = Team::warp() * kWarpSize * kPerThread;
+    const uint32_t thread = kLoops ? ptx::pinned(Team::thread()) : Team::thread();
+    const uint32_t before = kScope == Scope::kWarp ? 0 : thread / kWarpSize * kWarpSize * kPerThread;
     const int count = max(min(left - static_cast<int>(before), Team::lanes() * kPerThread), 0);
     return Io(op_.rows, features_,
-              Span{position_, first + before, Team::has_row(op_.rows.count) ? count : 0,
-                   Team::lanes(), Team::lane()});
+              Span{position_, first + before, team_.has_row(op_.rows.count) ? count : 0,
+                   Team::lanes(), static_cast<int>(thread % kWarpSize), kScope != Scope::kWarp});
   }
 
   const Op& op_;
@@ -56,11 +59,16 @@ class ResidentRow : public RowBase<Op, Io, kScope> {
       : Base(op, features, team),
         io_(this->io_at(0, static_cast<int>(op.rows.width))),
         tuning_(tuning) {
-    if (tuning.trigger == 0) ptx::let_next_kernel_start();
-    if (tuning.prefetch_rows >= 0) prefetch(Team::row() + tuning.prefetch_rows);
-    if constexpr (Io::kVectors == 1) team.assemble();
-    ptx::wait_for_previous_kernel();
-    if (tuning.trigger == 1) ptx::let_next_kernel_start();
+    if (tuning.prefetch_rows >= 0 && threadIdx.x == 0) prefetch(team.row() + tuning.prefetch_rows);
+    // One vector a thread is the shape of launches that wait on latency. They get all they can
+    // done while the previous kernel runs; the others, while their own loads are under way.
+    if constexpr (Io::kVectors == 1) {
+      team.assemble();
+      ptx::wait_for_previous_kernel(io_.addresses());
+    } else {
+      ptx::wait_for_previous_kernel();
+    }
+    if (tuning.early_trigger) ptx::let_next_kernel_start();
     ahead_ = op.request_for_store(io_);
     tile_ = op.load(io_);
     if constexpr (Io::kVectors > 1) team.assemble();
@@ -76,16 +84,26 @@ class ResidentRow : public RowBase<Op, Io, kScope> {
 
   template <class Store>
   FN_KERNEL void finish(Store store) {
-    if (tuning_.trigger == 2) ptx::let_next_kernel_start();
+    if (!tuning_.early_trigger) ptx::let_next_kernel_start();
     store(io_, tile_, ahead_);
   }
 
  private:
+  // Asks L2 for this block's columns of a row. That is no read, so it may precede the wait.
   FN_KERNEL void prefetch(uint32_t row) const {
-    if (row >= this->op_.rows.count) return;
+    const Rows& rows = this->op_.rows;
+    if (row >= rows.count) return;
+    const int share = blockDim.x * Base::kPerThread;
+    const int first = kScope == Scope::kCluster ? blockIdx.y * share : 0;
+    const int columns = min(share, static_cast<int>(rows.width) - first);
 #pragma unroll
     for (int slot = 0; slot < Op::kStreamedInputs; ++slot) {
-      if (this->has(slot)) io_.prefetch(slot, this->op_.rows.locate(row));
+      const int size = Io::kElementSize != 0 ? Io::kElementSize : size_of(rows.dtype(slot));
+      if (!this->has(slot) || (Io::kElementSize == 0 && rows.column_step[slot] != size)) continue;
+      const std::byte* start = rows.address(slot, rows.locate(row), first * size);
+      const int skipped = Io::kWholeVectors ? 0 : -reinterpret_cast<uintptr_t>(start) % kVectorBytes;
+      const int whole = (columns * size - skipped) & -kVectorBytes;
+      if (whole > 0) ptx::prefetch_to_l2(start + skipped, whole);
     }
   }
 
@@ -160,14 +178,16 @@ class StreamedRow : public RowBase<Op, Io, kScope> {
   Real pivot_ = 0;
 };
 
-template <class Op, class Row, uint32_t kKnown, uint32_t kSet>
-__global__ void __launch_bounds__(kMaxThreadsPerBlock, 1)
+template <class Op, class Row, uint32_t kKnown, uint32_t kSet, int kRegisters>
+__global__ void __maxnreg__(kRegisters)
     row_kernel(const __grid_constant__ Tuning tuning, const __grid_constant__ Op op) {
   if constexpr (Row::Team::kCompiles) {
     __shared__ typename Row::Team::Shared shared;
     typename Row::Team team(shared);
-    Row row(op, Form{kKnown, kSet}.fold(op.rows.features), team, tuning);
-    op.run(row);
+    do {
+      Row row(op, Form{kKnown, kSet}.fold(op.rows.features), team, tuning);
+      op.run(row);
+    } while (Row::kLoops && team.advance(op.rows.count));
   }
 }
 

@@ -35,48 +35,56 @@ FN_KERNEL Real merge_lanes(Real value, int to) {
   return value;
 }
 
+// Of a lane's k-th vector, leaving out the elements from `valid` on.
+template <class Reduction, class Io, class Real = typename Io::Real>
+FN_KERNEL Real reduce_vector(const typename Io::Tile& tile, int k, int valid) {
+  constexpr int kLeaves = Io::kLength / kLeafLength;
+  Real leaves[kLeaves];
+#pragma unroll
+  for (int i = 0; i < Io::kLength; ++i) {
+    Real& leaf = leaves[i / kLeafLength];
+    if (i % kLeafLength == 0) leaf = Reduction::identity;
+    if (i < valid) leaf = Reduction::add(leaf, tile.at[k * Io::kLength + i]);
+  }
+  return merge_pairwise<Reduction, kLeaves>(leaves);
+}
+
 // The reduction of the span that `io` covers, in each of its lanes.
 template <class Reduction, class Io, class Real = typename Io::Real>
-FN_KERNEL Real reduce_span(const Io& io, typename Io::Tile tile) {
+FN_KERNEL Real reduce_span(const Io& io, const typename Io::Tile& tile) {
   constexpr int kVectors = Io::kVectors;
-  constexpr int kLeaves = Io::kLength / kLeafLength;
+  constexpr int kBranches = kVectors == 3 ? 4 : kVectors;
   const Span& span = io.span;
-  if (!Io::kWholeVectors && span.count % Io::kLength != 0) {
-    tile = Io::Tile::generate(
-        [&](int i) { return io.column(i) < span.count ? tile.at[i] : Reduction::identity; });
-  }
-
-  Real partial[kVectors];
+  Real partial[kBranches];
+  partial[kBranches - 1] = Reduction::identity;
+  if (Io::kWholeVectors || span.count % Io::kLength == 0) {
 #pragma unroll
-  for (int k = 0; k < kVectors; ++k) {
-    Real leaves[kLeaves];
-#pragma unroll
-    for (int leaf = 0; leaf < kLeaves; ++leaf) {
-      leaves[leaf] = Reduction::identity;
-#pragma unroll
-      for (int i = 0; i < kLeafLength; ++i) {
-        leaves[leaf] = Reduction::add(leaves[leaf], tile.at[(k * kLeaves + leaf) * kLeafLength + i]);
-      }
+    for (int k = 0; k < kVectors; ++k) {
+      const Real whole = reduce_vector<Reduction, Io>(tile, k, Io::kLength);
+      partial[k] = io.column(k * Io::kLength) < span.count ? whole : Reduction::identity;
     }
-    partial[k] = io.column(k * Io::kLength) < span.count
-                     ? merge_pairwise<Reduction, kLeaves>(leaves)
-                     : Reduction::identity;
+  } else {
+    const int count = ptx::pinned(span.count);
+#pragma unroll
+    for (int k = 0; k < kVectors; ++k) {
+      partial[k] = reduce_vector<Reduction, Io>(tile, k, count - io.column(k * Io::kLength));
+    }
   }
 
   // Lanes are lower in the tree than a lane's own vectors. To spare a butterfly for each vector,
-  // the first levels also deal the vectors out: lane l goes on with vector l % kVectors.
+  // the first levels also deal the vectors out: lane l goes on with vector l % kBranches.
 #pragma unroll
-  for (int bit = 1; bit < kVectors; bit *= 2) {
+  for (int bit = 1; bit < kBranches; bit *= 2) {
     const bool upper = span.lane & bit;
 #pragma unroll
-    for (int k = 0; k < kVectors / bit / 2; ++k) {
+    for (int k = 0; k < kBranches / bit / 2; ++k) {
       const Real kept = upper ? partial[2 * k + 1] : partial[2 * k];
       const Real given = upper ? partial[2 * k] : partial[2 * k + 1];
       partial[k] = Reduction::merge(kept, __shfl_xor_sync(kAllLanes, given, bit));
     }
   }
-  return merge_lanes<Reduction, 1>(merge_lanes<Reduction, kVectors>(partial[0], span.lanes),
-                                   kVectors);
+  return merge_lanes<Reduction, 1>(merge_lanes<Reduction, kBranches>(partial[0], span.lanes),
+                                   kBranches);
 }
 
 // Block x and thread y number the row. Thread x, and block y within a cluster, divide it.
@@ -84,7 +92,7 @@ template <class Real, Scope kScope>
 class Team {
   static constexpr bool kInWarp = kScope == Scope::kWarp;
   static constexpr bool kInCluster = kScope == Scope::kCluster;
-  static constexpr int kMaxWarps = kInCluster ? kMaxWarpsPerRow : kMaxThreadsPerBlock / kWarpSize;
+  static constexpr int kMaxWarps = kInCluster ? kMaxWarpsPerRow : kWarpSize;
   // Each lane merges this many warps' results itself, which is quicker than three shuffles.
   static constexpr int kPerLane = kMaxWarpsPerRow / kWarpSize;
 
@@ -112,13 +120,12 @@ class Team {
 
   // Precedes the first reduction.
   FN_KERNEL void assemble() const {
-    if constexpr (kInCluster) ptx::cluster_wait();
+    if (kInCluster && exchanges_ == 0) ptx::cluster_wait();
   }
 
-  static FN_KERNEL uint32_t row() {
-    return kInWarp ? blockIdx.x * blockDim.y + threadIdx.y : blockIdx.x;
-  }
-  static FN_KERNEL bool has_row(uint32_t rows) { return !kInWarp || row() < rows; }
+  FN_KERNEL uint32_t row() const { return row_; }
+  FN_KERNEL bool has_row(uint32_t rows) const { return !kInWarp || row_ < rows; }
+  FN_KERNEL bool advance(uint32_t rows) { return (row_ += gridDim.x) < rows; }
   static FN_KERNEL int threads() { return kInCluster ? gridDim.y * blockDim.x : blockDim.x; }
   static FN_KERNEL uint32_t thread() {
     return kInCluster ? blockIdx.y * blockDim.x + threadIdx.x : threadIdx.x;
@@ -167,6 +174,7 @@ class Team {
 
  private:
   Shared& shared_;
+  uint32_t row_ = kInWarp ? blockIdx.x * blockDim.y + threadIdx.y : blockIdx.x;
   uint32_t exchanges_ = 0;
 };
 

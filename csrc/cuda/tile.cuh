@@ -55,6 +55,7 @@ struct Span {
   int count;      // columns that exist: fewer than the lanes hold at a row's end, or none
   int lanes;
   int lane;
+  bool whole_warp;  // known at compile time to be so
 
   FN_KERNEL int vector(int k) const { return k * lanes + lane; }
 };

@@ -44,6 +44,8 @@ void run_on_cuda(const Op& op, c10::DeviceIndex index) {
   const Rows& rows = op.rows;
   RowProblem problem{rows.count, rows.width, classify(rows), size_of(rows.dtype(0)), 0};
   for (int slot = 0; slot < Op::kStreamedInputs; ++slot) problem.streams += rows.features.has(slot);
+  problem.general = std::none_of(std::begin(Op::kForms), std::end(Op::kForms) - 1,
+                                 [&](const Form& form) { return form.matches(rows.features); });
   const DeviceFacts& device = cuda::device_facts(index);
   PlanControl& control = plan_control();
   const RowPlan& plan = control.last.emplace(plan_rows(problem, device, control.request));

@@ -127,13 +127,14 @@ void launch(const NormCall& call, const Outputs& outputs) {
   // PyTorch multiplies anything but a float64 tensor by a float32 scalar.
   const bool wide_skip = operands[Norm::kSkip].dtype == DType::kFloat64;
   op.skip_scale = Constant(wide_skip || call.strict ? call.skip_scale : static_cast<float>(call.skip_scale));
-  op.weight_offset = Constant(call.weight_offset);
+  op.weight_offset = Constant(call.weight_offset == 0 ? -0.0 : call.weight_offset);  // w + -0 is w
   op.biased_dtype = dtype_of(biased_dtype(call));
   op.sum_dtype = dtype_of(sum_dtype(call));
   Features& features = op.rows.features;
   features.set(Norm::kCentered, call.centered);
   features.set(Norm::kStrict, call.strict && (call.skip.defined() || call.input_bias.defined()));
   features.set(Norm::kScalesSkip, call.skip_scale != 1);
+  features.set(Norm::kOffsetsWeight, call.weight_offset != 0);
   features.set(Norm::kRoundsBeforeWeight, call.round_before_weight);
   execute(op, shape, operands, call.input.device());
 }

@@ -72,7 +72,7 @@ void RowBatches::describe(int64_t batch, Rows& rows) const {
     rows.features.set(slot);
     rows.operand[slot] = {view.data, {}, view.dtype};
     rows.column_step[slot] = width_ == 1 ? size_of(view.dtype) : view.step_from_back(0);
-    rows.end[slot] = view.data + view.extent();
+    rows.end[slot] = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(view.data + view.extent()));
   }
   for (int d = 0; d < rank_; ++d) {
     const Dimension& dim = dims_[d];

@@ -10,6 +10,10 @@
 namespace fused_norm {
 namespace {
 
+constexpr int kMaxWarpsPerBlock = kMaxThreadsPerBlock / kWarpSize;
+constexpr int kSharedBlock = 128;  // threads, where rows share a block
+constexpr int64_t kMiB = 1 << 20;
+
 int vector_length(Access access, int element_size) {
   return access <= Access::kShifted ? kVectorBytes / element_size : kMixedVectorLength;
 }
@@ -19,31 +23,129 @@ int64_t power_of_two_above(int64_t n) {
 }
 
 bool fits_in_registers(int64_t row_vectors, const DeviceFacts& device) {
-  const int warps = std::min(kMaxWarpsPerRow, device.max_cluster * kMaxThreadsPerBlock / kWarpSize);
+  const int warps = std::min(kMaxWarpsPerRow, device.max_cluster * kMaxWarpsPerBlock);
   return row_vectors <= int64_t{warps} * kWarpSize * kMaxVectorsPerThread;
 }
 
-void shape_resident(RowPlan& plan, const RowProblem& problem, const DeviceFacts& device,
-                    const PlanRequest& request) {
-  const int64_t row_vectors =
-      ceil_div(problem.width, vector_length(plan.access, problem.element_size));
-  const bool few = problem.rows * row_vectors <= int64_t{device.multiprocessors} * 1024;
-  int vectors = few ? 1 : (row_vectors <= 512 ? 2 : 4);
-  while (vectors < kMaxVectorsPerThread && row_vectors > int64_t{vectors} * 1024) vectors *= 2;
-  plan.vectors = request.vectors.value_or(vectors);
+// Shapes a launch whose rows stay in registers. The thresholds were measured on an H100.
+class ResidentPlanner {
+ public:
+  ResidentPlanner(Access access, const RowProblem& problem, const DeviceFacts& device)
+      : access_(access),
+        problem_(problem),
+        device_(device),
+        row_vectors_(static_cast<int>(ceil_div(problem.width, vector_length(access, problem.element_size)))),
+        // Above 512 threads a multiprocessor, issuing the instructions takes longer than waiting.
+        latency_bound_(problem.rows <= device.multiprocessors * 512 / row_vectors_ ||
+                       problem.rows * device.max_cluster <= device.multiprocessors) {}
 
-  const int64_t threads = ceil_div(row_vectors, plan.vectors);
-  if (threads <= kWarpSize && request.cluster.value_or(1) == 1) {
-    plan.threads = static_cast<int>(std::max<int64_t>(power_of_two_above(threads), plan.vectors));
-    plan.rows_per_block = request.block.value_or(few ? kWarpSize : 128) / plan.threads;
-    return;
+  void shape(RowPlan& plan, const PlanRequest& request) const {
+    plan.vectors = request.vectors.value_or(latency_bound_ ? fewest_vectors() : cheapest_vectors());
+    const int threads = threads_for(plan.vectors);
+    if (threads <= kWarpSize && request.cluster.value_or(1) == 1) {
+      plan.threads = threads;
+      plan.rows_per_block = request.block.value_or(latency_bound_ ? kWarpSize : kSharedBlock) / threads;
+    } else {
+      const int warps = ceil_div(threads, kWarpSize);
+      plan.cluster = request.cluster.value_or(
+          latency_bound_ ? spreading_cluster(warps) : packing_cluster(warps, plan.vectors));
+      plan.threads = ceil_div(warps, plan.cluster) * kWarpSize;
+    }
+    overlap_with_neighbours(plan);
   }
-  const int64_t warps = ceil_div(threads, kWarpSize);
-  const int64_t cluster = warps <= 16 ? 1 : power_of_two_above(ceil_div(warps, 8));
-  plan.cluster =
-      request.cluster.value_or(static_cast<int>(std::min<int64_t>(cluster, device.max_cluster)));
-  plan.threads = static_cast<int>(std::min<int64_t>(ceil_div(warps, plan.cluster), 64)) * kWarpSize;
-}
+
+ private:
+  int threads_for(int vectors) const {
+    const int threads = ceil_div(row_vectors_, vectors);
+    if (threads > kWarpSize) return ceil_div(threads, kWarpSize) * kWarpSize;
+    return static_cast<int>(power_of_two_above(std::max(threads, vectors)));
+  }
+
+  int fewest_vectors() const {
+    const int most_threads = std::min(device_.max_cluster * 256, kMaxWarpsPerRow * kWarpSize);
+    int vectors = 1;
+    while (vectors < kMaxVectorsPerThread && threads_for(vectors) > std::max(most_threads, 512)) {
+      vectors *= 2;
+    }
+    return vectors;
+  }
+
+  // Large launches are limited by instruction issue as soon as lanes idle, so this minimises the
+  // instructions per row: a thread runs some for each vector, and a fixed number besides.
+  int cheapest_vectors() const {
+    if (row_vectors_ == 1) return 1;
+    // Two streams leave time to spare, and more lanes to a row make fewer partial sectors.
+    if (problem_.streams > 1 && access_ != Access::kMixed && row_vectors_ <= kWarpSize) return 2;
+    const double fixed = access_ == Access::kAligned ? 1.2 : 2.5;
+    int best = kMaxVectorsPerThread;
+    for (const int vectors : {3, 2}) {
+      const int threads = threads_for(vectors);
+      if (threads > (vectors == 3 ? kWarpSize : 256)) continue;
+      if (threads * (vectors + fixed) < threads_for(best) * (best + fixed)) best = vectors;
+    }
+    return best;
+  }
+
+  // For few rows: blocks of four warps, one for each scheduler, while multiprocessors are free.
+  // Up to eight warps, the cluster's exchange costs more than it saves.
+  int spreading_cluster(int warps) const {
+    const int free = static_cast<int>(device_.multiprocessors / problem_.rows);
+    const int wanted = warps <= 8 ? 1 : std::min(ceil_div(warps, warps <= 64 ? 4 : 8), free);
+    const int most = std::min(device_.max_cluster, warps <= 64 ? 8 : 16);
+    return std::min(std::max(std::min(wanted, most), ceil_div(warps, 16)), device_.max_cluster);
+  }
+
+  int warps_per_multiprocessor(int vectors) const {
+    constexpr int kSchedulers = 4;
+    constexpr int kRegistersPerScheduler = 16384;
+    const int registers = register_limit(false, access_ == Access::kAligned, vectors, problem_.general);
+    return kRegistersPerScheduler / (registers * kWarpSize) * kSchedulers;
+  }
+
+  // For many rows: the cluster that keeps the most working warps on a multiprocessor.
+  int packing_cluster(int warps, int vectors) const {
+    if (warps <= 8) return 1;
+    const int room = warps_per_multiprocessor(vectors);
+    int best = device_.max_cluster;
+    double best_score = 0;
+    for (int cluster = 1; cluster <= device_.max_cluster; ++cluster) {
+      const int per_block = ceil_div(warps, cluster);
+      if (per_block < 4 || per_block > kMaxWarpsPerBlock || per_block * cluster > kMaxWarpsPerRow) continue;
+      const int blocks = room / per_block;
+      // Few blocks load and compute in step, and large clusters are hard to place.
+      const double score = 1.0 * blocks * warps / cluster * (1 - 0.3 / blocks) * (1 - 0.004 * cluster);
+      if (score > best_score) {
+        best = cluster;
+        best_score = score;
+      }
+    }
+    return best;
+  }
+
+  void overlap_with_neighbours(RowPlan& plan) const {
+    const int64_t row_bytes = problem_.width * problem_.element_size * problem_.streams;
+    const int64_t bytes = problem_.rows * row_bytes;
+    const int64_t warps = problem_.rows * plan.threads * plan.cluster / kWarpSize;
+    // The next kernel's waiting blocks must not take the room that this one's still need.
+    plan.early_trigger =
+        latency_bound_ || (plan.scope() != Scope::kWarp &&
+                           warps * 2 <= device_.multiprocessors * warps_per_multiprocessor(plan.vectors));
+    if (bytes <= kMiB) return;
+    if (bytes <= 16 * kMiB) {
+      // A wave or two: each row is asked for while the previous kernel drains.
+      if (row_bytes >= 512) plan.prefetch_rows = 0;
+    } else if (plan.cluster > 1 || (access_ != Access::kAligned && row_bytes >= 2048)) {
+      // These have too few loads in flight by themselves. Further ahead measured slower.
+      plan.prefetch_rows = static_cast<int>(ceil_div(4 * kMiB, row_bytes));
+    }
+  }
+
+  Access access_;
+  const RowProblem& problem_;
+  const DeviceFacts& device_;
+  int row_vectors_;
+  bool latency_bound_;
+};
 
 void shape_streaming(RowPlan& plan, const RowProblem& problem, const DeviceFacts& device,
                      const PlanRequest& request) {
@@ -52,19 +154,19 @@ void shape_streaming(RowPlan& plan, const RowProblem& problem, const DeviceFacts
   const int64_t wanted =
       power_of_two_above(ceil_div(problem.width, kMixedVectorLength * plan.vectors));
   plan.threads = static_cast<int>(
-      std::clamp<int64_t>(wanted, plan.vectors, request.block.value_or(kMaxThreadsPerBlock / 2)));
+      std::clamp<int64_t>(wanted, plan.vectors, request.block.value_or(kMaxStreamingThreads)));
   plan.cluster = request.cluster.value_or(
       static_cast<int>(std::clamp<int64_t>(wanted / plan.threads, 1, device.max_cluster)));
   if (plan.cluster > 1) plan.threads = std::max(plan.threads, kWarpSize);
-  if (plan.threads <= kWarpSize && plan.cluster == 1) plan.rows_per_block = 128 / plan.threads;
+  if (plan.threads <= kWarpSize && plan.cluster == 1) plan.rows_per_block = kSharedBlock / plan.threads;
 }
 
 bool runs(const RowPlan& plan, const DeviceFacts& device) {
   const auto power_of_two = [](int n) { return std::has_single_bit(static_cast<unsigned>(n)); };
   const int block = plan.threads * plan.rows_per_block;
-  return power_of_two(plan.vectors) && plan.vectors <= kMaxVectorsPerThread &&
+  return (power_of_two(plan.vectors) || plan.scope() == Scope::kWarp) && plan.vectors <= kMaxVectorsPerThread &&
          plan.cluster <= device.max_cluster && block > 0 && block % kWarpSize == 0 &&
-         block <= kMaxThreadsPerBlock &&
+         block <= (plan.streaming ? kMaxStreamingThreads : kMaxThreadsPerBlock) &&
          plan.threads * plan.cluster <= kMaxWarpsPerRow * kWarpSize &&
          (plan.streaming ? power_of_two(plan.threads * plan.cluster)
                          : plan.access != Access::kDouble);
@@ -103,11 +205,12 @@ RowPlan plan_rows(const RowProblem& problem, const DeviceFacts& device,
   if (plan.streaming) {
     shape_streaming(plan, problem, device, request);
   } else {
-    shape_resident(plan, problem, device, request);
+    ResidentPlanner(plan.access, problem, device).shape(plan, request);
   }
-  plan.prefetch_rows = request.prefetch_rows.value_or(-1);
+  plan.prefetch_rows = request.prefetch_rows.value_or(plan.prefetch_rows);
   plan.general = request.general.value_or(false);
-  plan.trigger = request.trigger.value_or(2);
+  plan.early_trigger = request.early_trigger.value_or(plan.early_trigger);
+  plan.teams = request.teams.value_or(0);
   if (!runs(plan, device)) throw std::invalid_argument("no kernel runs " + to_string(plan));
   return plan;
 }

@@ -11,7 +11,10 @@
 namespace fused_norm {
 
 inline constexpr int kWarpSize = 32;
-inline constexpr int kMaxThreadsPerBlock = 1024;
+// What 64K registers allow at the 80 a thread of the largest resident kernel, and the 128 of the
+// streaming ones.
+inline constexpr int kMaxThreadsPerBlock = 768;
+inline constexpr int kMaxStreamingThreads = 512;
 inline constexpr int kMaxWarpsPerRow = 256;
 inline constexpr int kMaxVectorsPerThread = 4;
 inline constexpr int kVectorBytes = 16;
@@ -34,6 +37,7 @@ struct RowProblem {
   Access access = Access::kAligned;
   int element_size = 0;  // of the first operand
   int streams = 1;       // operands that are read once per row
+  bool general = false;  // no special form of the operation matches
 };
 
 struct DeviceFacts {
@@ -51,13 +55,20 @@ struct RowPlan {
   int rows_per_block = 1;  // more than one only if a row fits in a warp
   int prefetch_rows = -1;  // how far ahead each row prefetches one into L2; negative for never
   bool general = false;    // runs the form that fits anything, even where a faster one matches
-  int trigger = 0;
+  bool early_trigger = false;  // the next kernel may start before this one loads, not stores
+  int teams = 0;
 
   Scope scope() const {
     if (cluster > 1) return Scope::kCluster;
     return threads > kWarpSize ? Scope::kBlock : Scope::kWarp;
   }
 };
+
+// A thread's registers. Spills cost a fifth of the bandwidth; the occupancy that 80 take, little.
+constexpr int register_limit(bool streaming, bool aligned, int vectors, bool general) {
+  if (streaming) return 128;
+  return vectors < 3 || (aligned && !general) ? 64 : 80;
+}
 
 // The cheapest access that serves every operand.
 Access classify(const Rows& rows);
@@ -71,7 +82,8 @@ struct PlanRequest {
   std::optional<int> block;  // threads, where rows share a block or stream
   std::optional<int> prefetch_rows;
   std::optional<bool> general;
-  std::optional<int> trigger;
+  std::optional<bool> early_trigger;
+  std::optional<int> teams;
 };
 
 // Throws std::invalid_argument if no kernel can run the problem as requested.

@@ -65,7 +65,8 @@ void bind_plans(py::module_& module) {
       .def_readwrite("block", &PlanRequest::block)
       .def_readwrite("prefetch_rows", &PlanRequest::prefetch_rows)
       .def_readwrite("general", &PlanRequest::general)
-      .def_readwrite("trigger", &PlanRequest::trigger);
+      .def_readwrite("teams", &PlanRequest::teams)
+      .def_readwrite("early_trigger", &PlanRequest::early_trigger);
 
   module.def(
       "plan_rows",

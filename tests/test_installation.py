@@ -1,0 +1,40 @@
+"""What a fresh process sees."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+def test_another_torch_is_named_with_the_remedy():
+    process = python("-c", "import torch; torch.__version__ = '9.9.9'; import fused_norm")
+    assert "ImportError: fused_norm was built for PyTorch 2." in process.stderr
+    assert "this is PyTorch 9.9.9" in process.stderr
+    assert "pip install --force-reinstall" in process.stderr
+
+
+def test_demo():
+    process = python("-m", "fused_norm")
+    assert process.returncode == 0, process.stderr
+    assert "skip_layer_norm" in process.stdout
+
+
+@pytest.mark.parametrize("instruction_set", ["default", "avx2"])
+def test_narrower_instruction_sets(instruction_set):
+    import fused_norm
+
+    if fused_norm.build_info()["cpu"].lower() in (instruction_set, "default"):
+        pytest.skip("the other tests run this instruction set, or the processor lacks it")
+    environment = {"ATEN_CPU_CAPABILITY": instruction_set, "CUDA_VISIBLE_DEVICES": ""}
+    used = python("-c", "import fused_norm as f; print(f.build_info()['cpu'])", **environment)
+    assert used.stdout.strip() == instruction_set.upper()
+    folder = os.path.dirname(__file__)
+    files = [os.path.join(folder, f) for f in os.listdir(folder) if f.endswith(("values.py", "layouts.py"))]
+    process = python("-m", "pytest", "-qx", "-m", "not large", *files, **environment)
+    assert process.returncode == 0, process.stdout
