@@ -20,7 +20,7 @@ X86_FLAGS = {
     "AVX512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma", "-mf16c"],
 }
 # Without contraction, every kernel variant rounds at the same points and gives the same bits.
-CXX_FLAGS = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-fopenmp"]
+CXX_FLAGS = ["-std=c++20", "-O2", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-fopenmp"]
 CXX_FLAGS += ["-fno-math-errno", "-Wno-unknown-pragmas", "-Wno-psabi"]
 NVCC_FLAGS = ["-std=c++20", "-O3", "-fmad=false", "--expt-relaxed-constexpr"]
 # PyTorch hides these for the sake of its own half types, which the kernels do not include.
@@ -55,11 +55,17 @@ def choose_architectures() -> str:
 
 def build() -> None:
     import torch
+    from torch.utils import cpp_extension
     from torch.utils.cpp_extension import BuildExtension, CppExtension, CUDAExtension
 
     if torch.__version__ < OLDEST_TORCH:
         sys.exit(f"fused_norm needs PyTorch {OLDEST_TORCH} or later; found {torch.__version__}")
     architectures = os.environ["TORCH_CUDA_ARCH_LIST"] = choose_architectures()
+    # The fused GEMM kernels need Hopper's own instructions, which sm_90a adds to sm_90.
+    gencode = [
+        flag.replace("compute_90,code=sm_90", "compute_90a,code=sm_90a")
+        for flag in (cpp_extension._get_cuda_arch_flags() if architectures else [])
+    ]
     instruction_sets = X86_FLAGS if platform.machine() == "x86_64" else {}
 
     class Build(BuildExtension):
@@ -88,11 +94,11 @@ def build() -> None:
     macros += [("FN_WITH_CUDA", None)] if architectures else []
     extension = (CUDAExtension if architectures else CppExtension)(
         "fused_norm._C",
-        sorted(str(p) for p in sources if architectures or p.parent.name != "cuda"),
+        sorted(str(p) for p in sources if architectures or "cuda" not in p.parts),
         include_dirs=[str(SOURCES.resolve())],
         depends=sorted(str(p) for p in SOURCES.rglob("*") if p.suffix in (".h", ".cuh")),
         define_macros=macros,
-        extra_compile_args={"cxx": CXX_FLAGS, "nvcc": NVCC_FLAGS},
+        extra_compile_args={"cxx": CXX_FLAGS, "nvcc": NVCC_FLAGS + gencode},
     )
     setup(
         ext_modules=[extension],

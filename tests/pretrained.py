@@ -61,7 +61,24 @@ def record_gpt2_norms():
     return cases
 
 
-RECORDERS = {"bert norms": record_bert_norms, "gpt2 norms": record_gpt2_norms}
+def record_gpt2_attention():
+    """Each layer's queries and keys in bfloat16, and the maps that the model's own code made."""
+    model, tokens = load(GPT2, attn_implementation="eager", dtype=torch.bfloat16)
+    calls = record_calls(model, tokens)
+    layers = []
+    for block in model.h:
+        attention = block.attn
+        packed = calls[attention.c_attn][1].unflatten(-1, (3, attention.num_heads, -1))
+        queries, keys, _ = packed.permute(2, 0, 3, 1, 4)
+        layers.append({"queries": queries, "keys": keys, "maps": calls[attention][1][1]})
+    return layers
+
+
+RECORDERS = {
+    "bert norms": record_bert_norms,
+    "gpt2 norms": record_gpt2_norms,
+    "gpt2 attention": record_gpt2_attention,
+}
 
 
 @functools.cache

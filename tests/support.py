@@ -1,6 +1,7 @@
 """Helpers that the test files share."""
 
 import contextlib
+import re
 
 import pytest
 import torch
@@ -76,20 +77,56 @@ class Guarded:
         assert self.buffer.isnan().sum() == self.buffer.numel() - self.tensor.numel()
 
 
+def _request(request, enum, fields):
+    for name, value in fields.items():
+        setattr(request, name, getattr(enum, value) if isinstance(value, str) else value)
+    return request
+
+
 @contextlib.contextmanager
 def forced_plan(**fields):
-    request = _C.PlanRequest()
-    for name, value in fields.items():
-        setattr(request, name, getattr(_C.Access, value) if name == "access" else value)
     if fields.get("cluster", 1) > 1 and torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("needs clusters of 16 blocks")
-    _C.request_plan(request)
+    _C.request_plan(_request(_C.PlanRequest(), _C.Access, fields))
     try:
         yield
         for name in fields.keys() & {"streaming", "vectors", "cluster"}:
             assert getattr(_C.last_plan(), name) == fields[name]
     finally:
         _C.request_plan(_C.PlanRequest())
+
+
+@contextlib.contextmanager
+def forced_gemm_plan(device, **fields):
+    if fields["kind"] != "workspace" and (device == "cpu" or torch.cuda.get_device_capability() != (9, 0)):
+        pytest.skip("needs a Hopper GPU")
+    _C.request_gemm_plan(_request(_C.GemmRequest(), _C.GemmKind, fields))
+    try:
+        yield
+        assert _C.last_gemm_plan().kind.name == fields["kind"]
+    finally:
+        _C.request_gemm_plan(_C.GemmRequest())
+
+
+def refused(function, message, error=RuntimeError):
+    return pytest.raises(error, match=re.escape(f"{function}: {message}"))
+
+
+def check_softmax(input, dim=-1, log=False, dtype=None, **options):
+    function = fused_norm.log_softmax if log else fused_norm.softmax
+    result = function(input, dim, dtype=dtype, **options)
+    assert result.dtype == (dtype or input.dtype)
+    assert_within_contract(result, reference.softmax(input, dim, log=log, **options).result)
+    return result
+
+
+def check_gemm(a, b, out_dtype=None, **options):
+    outputs = fused_norm.gemm_softmax(a, b, out_dtype=out_dtype, return_stats=True, **options)
+    assert outputs[0].dtype == (out_dtype or torch.promote_types(a.dtype, b.dtype))
+    for actual, expected in zip(outputs, reference.gemm_softmax(a, b, **options), strict=True):
+        assert_within_contract(actual, expected)
+    assert_same_bits(fused_norm.gemm_softmax(a, b, out_dtype=out_dtype, **options), outputs[0])
+    return outputs[0]
 
 
 DTYPES = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
@@ -102,7 +139,8 @@ def draw_tensor(data, shape, dtype, device, broadcasts=False):
         shape = [data.draw(st.sampled_from([size, size, 1])) for size in shape]
         shape = shape[data.draw(st.integers(0, len(shape) - 1)) :]
     generator = torch.Generator().manual_seed(data.draw(st.integers(0, 99)))
-    values = torch.randn(shape, generator=generator).to(device, dtype)
+    values = torch.randn(shape, generator=generator)
+    values = (values > -0.5 if dtype == torch.bool else values).to(device, dtype)
     if data.draw(st.booleans()):
         return values
     dims = list(range(len(shape)))

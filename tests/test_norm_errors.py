@@ -1,13 +1,12 @@
 """Bad input: one clear error on every route, and nothing written."""
 
 import math
-import re
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same_bits, check, operands
+from support import assert_same_bits, check, operands, refused
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -60,20 +59,16 @@ def bad_call(device, message):
     return tensors | {"out": torch.zeros_like(tensors["input"])} | BAD_CALLS[message](tensors["input"])
 
 
-def refused(message, function="skip_layer_norm", error=RuntimeError):
-    return pytest.raises(error, match=re.escape(f"{function}: {message}"))
-
-
 @pytest.mark.parametrize("message", BAD_CALLS)
 def test_refused_on_every_route_with_nothing_written(device, message):
     arguments = bad_call(device, message)
     tensors = [t for t in arguments.values() if isinstance(t, torch.Tensor)]
     before = [(t.clone(), t._version) for t in tensors]
-    with refused(message):
+    with refused("skip_layer_norm", message):
         fused_norm.skip_layer_norm(**arguments)
-    with refused(message), ThroughDispatcher():
+    with refused("skip_layer_norm", message), ThroughDispatcher():
         fused_norm.skip_layer_norm(**arguments)
-    with refused(message), FakeTensorMode():
+    with refused("skip_layer_norm", message), FakeTensorMode():
         fused_norm.skip_layer_norm(**bad_call(device, message))
     for tensor, (values, version) in zip(tensors, before, strict=True):
         assert torch.equal(tensor.to(torch.cfloat), values.to(torch.cfloat))
@@ -84,7 +79,7 @@ def test_refused_on_every_route_with_nothing_written(device, message):
 def test_torch_compile_reports_the_same(device):
     x = torch.randn(4, 3, 8, device=device)
     compiled = torch.compile(fused_norm.skip_rms_norm, fullgraph=True, backend="eager")
-    with refused("skip has shape [3, 8]", "skip_rms_norm"):
+    with refused("skip_rms_norm", "skip has shape [3, 8]"):
         compiled(x, x[0], strict=True)
 
 
@@ -98,11 +93,11 @@ def test_in_place_refusals(device):
         "skip has shape [8]; it must have input's shape to receive the sum": (x, w),
         "skip overlaps itself": (x, w.expand_as(x)),
     }.items():
-        with refused(message, "skip_rms_norm_"):
+        with refused("skip_rms_norm_", message):
             fused_norm.skip_rms_norm_(*arguments)
     with torch.inference_mode():
         frozen = s.clone()
-    with refused("skip is an inference tensor", "skip_rms_norm_"):
+    with refused("skip_rms_norm_", "skip is an inference tensor"):
         fused_norm.skip_rms_norm_(x, frozen)
     with pytest.raises(RuntimeError, match="leaf Variable"):
         fused_norm.skip_rms_norm_(x, s.requires_grad_())
@@ -111,7 +106,7 @@ def test_in_place_refusals(device):
 
 @pytest.mark.parametrize("shape", [(), (3,), (4, 8), (2, 4, 3, 8), -8], ids=str)
 def test_normalized_shape(device, shape):
-    with refused("normalized_shape is", "layer_norm"):
+    with refused("layer_norm", "normalized_shape is"):
         fused_norm.layer_norm(torch.ones(4, 3, 8, device=device), shape)
 
 
@@ -130,7 +125,7 @@ def test_normalized_shape(device, shape):
     ],
 )
 def test_python_types(device, name, value, message):
-    with refused(message, error=TypeError):
+    with refused("skip_layer_norm", message, error=TypeError):
         fused_norm.skip_layer_norm(**operands((2, 8), torch.float32, device) | {name: value})
 
 
@@ -138,26 +133,26 @@ def test_python_types(device, name, value, message):
 def test_devices(device, name):
     tensors = operands((2, 8), torch.float32, device)
     other = "cpu" if device == "cuda" else "meta"
-    with refused(f"{name} is on {other}; it must be on {device}"):
+    with refused("skip_layer_norm", f"{name} is on {other}; it must be on {device}"):
         fused_norm.skip_layer_norm(**tensors | {name: tensors[name].to(other)})
 
 
 def test_sparse(device):
     x = torch.eye(4, device=device)
-    with refused("skip has layout Sparse"):
+    with refused("skip_layer_norm", "skip has layout Sparse"):
         fused_norm.skip_layer_norm(x, x.to_sparse())
 
 
 def test_freed_storage(device):
     x, s, w, _ = operands((2, 8), torch.float32, device).values()
     w.untyped_storage().resize_(0)
-    with refused("weight has a storage of 0 bytes"):
+    with refused("skip_layer_norm", "weight has a storage of 0 bytes"):
         fused_norm.skip_layer_norm(x, s, w)
 
 
 def test_overflowing_count(device):
     x = torch.ones(1, device=device).expand(2**31, 2**31)
-    with refused("a result of shape [2147483648, 2147483648] overflows"):
+    with refused("skip_layer_norm", "a result of shape [2147483648, 2147483648] overflows"):
         fused_norm.skip_layer_norm(x, x)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import SKIP_NORM_, Guarded, assert_same_bits, check, forced_plan, operands, run
+from support import SKIP_NORM_, Guarded, assert_same_bits, check, check_softmax, forced_plan, operands, run
 
 from fused_norm import _C
 
@@ -49,6 +49,31 @@ def test_every_tier_gives_the_same_bits(cuda, dtype, kind, plan, widths):
             actual.assert_bands_untouched()
 
 
+@pytest.mark.parametrize(("plan", "widths"), TIERS, ids=[str(list(p.values())) for p, _ in TIERS])
+def test_every_tier_gives_the_same_softmax(cuda, dtype, plan, widths):
+    for width in widths:
+        width -= 0 if plan.get("access") == "aligned" else 3
+        x, bias = (torch.randn(2, 5, width, device=cuda) * 4).to(dtype)
+        mask = torch.rand(5, width, device=cuda) < 0.7
+        mask[3] = False
+        everything = {"bias": bias[0], "mask": mask, "is_causal": True, "log": True}
+        for options in ({}, {"scale": 0.3}, everything, *({k: v} for k, v in everything.items())):
+            expected = check_softmax(x, **options)
+            with forced_plan(**plan):
+                assert_same_bits(check_softmax(x, **options), expected)
+
+
+@pytest.mark.parametrize("width", [140000, 262144, 200003])
+@pytest.mark.parametrize("result", [torch.float32, torch.bfloat16], ids=str)
+def test_widest_resident_softmax(cuda, width, result):
+    x = torch.randn(3, width, device=cuda)
+    for options in ({}, {"mask": x[0] > -1, "bias": x[1]}):
+        with forced_plan(streaming=True):
+            expected = check_softmax(x, dtype=result, **options)
+        with forced_plan(vectors=8, cluster=16):
+            assert_same_bits(check_softmax(x, dtype=result, **options), expected)
+
+
 def test_an_impossible_request_is_refused(cuda):
     x = torch.ones(1, 65536, device=cuda)
     with pytest.raises(RuntimeError, match="no kernel runs"), forced_plan(vectors=1, cluster=1):
@@ -80,3 +105,18 @@ def test_every_problem_has_a_plan_that_covers_it(width, access, element_size, ma
     assert plan.rows_per_block == 1 or (plan.threads <= 32 and plan.cluster == 1)
     length = 16 // element_size if int(plan.access) <= int(_C.Access.shifted) else 4
     assert plan.streaming or plan.cluster * plan.threads * plan.vectors * length >= width
+
+
+@settings(max_examples=1000)
+@given(
+    batch=magnitudes(12),
+    m=magnitudes(20),
+    n=magnitudes(20),
+    k=magnitudes(16),
+    log_prob=st.booleans(),
+    multiprocessors=st.sampled_from([16, 114, 132]),
+)
+def test_small_rows_and_small_k_never_reach_memory(n, k, log_prob, **rest):
+    kind = _C.plan_gemm(n=n, k=k, log_prob=log_prob, **rest).kind.name
+    assert (kind == "sweep") == log_prob
+    assert kind != "workspace" or (n > 256 and k > 128)

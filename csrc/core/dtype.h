@@ -8,9 +8,11 @@
 
 namespace fused_norm {
 
-enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64 };
+// kByte is that of masks, and of operands whose address stands for an index.
+enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64, kByte };
 
 FN_HOST_DEVICE constexpr int size_of(DType dtype) {
+  if (dtype == DType::kByte) return 1;
   if (dtype == DType::kFloat64) return 8;
   return dtype == DType::kFloat32 ? 4 : 2;
 }

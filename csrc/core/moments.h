@@ -26,8 +26,12 @@ struct Moments {
 #endif
   }
 
-  FN_KERNEL Real original_mean() const { return (mean + pivot) / scale; }
-  FN_KERNEL Real original_inverse_deviation() const { return inverse_deviation() * scale; }
+  FN_KERNEL Real original_mean() const {
+    return (mean + pivot) / scale;
+  }
+  FN_KERNEL Real original_inverse_deviation() const {
+    return inverse_deviation() * scale;
+  }
 };
 
 template <class Real>

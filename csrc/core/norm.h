@@ -38,8 +38,12 @@ struct Norm {
                              bits_of(kInput, kResult, kWeight)};
   static constexpr Form kLayer{~bits_of(kSum), bits_of(kInput, kResult, kWeight, kBias, kCentered)};
   static constexpr Form kForms[] = {
-      kRms,   kRms.with(kSkip),   kRms.with(kSkip, kStrict),   //
-      kLayer, kLayer.with(kSkip), kLayer.with(kSkip, kStrict), //
+      kRms,
+      kRms.with(kSkip),
+      kRms.with(kSkip, kStrict),  //
+      kLayer,
+      kLayer.with(kSkip),
+      kLayer.with(kSkip, kStrict),  //
       {bits_of(kInput, kResult), bits_of(kInput, kResult)},
   };
 
@@ -55,13 +59,13 @@ struct Norm {
   // The values to normalise.
   template <class Io, class Tile = typename Io::Tile>
   FN_KERNEL Tile load(const Io& io) const {
-    const auto scale = skip_scale.as<typename Io::Real>();
+    const typename Io::Real scale = io.has(kScalesSkip) ? skip_scale.as<typename Io::Real>() : 1;
     const auto input = io.request(kInput);
     const auto skip = io.request(kSkip);
     if (io.has(kStrict)) {
       Tile sum = io.read(input);
       if (io.has(kInputBias)) sum = sum + io.read(io.request_shared(kInputBias));
-      return io.has(kSkip) ? fmadd(io.read(skip), Tile(scale), sum) : sum;
+      return io.has(kSkip) ? sum + io.read(skip) * Tile(scale) : sum;
     }
     auto sum = io.stored(input);
     if (io.has(kInputBias)) {

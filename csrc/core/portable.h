@@ -6,6 +6,7 @@
 // Row arithmetic: device code under nvcc, host code in the CPU kernels.
 #define FN_KERNEL __device__ __forceinline__
 #else
-#define FN_HOST_DEVICE inline __attribute__((always_inline))
-#define FN_KERNEL inline __attribute__((always_inline))
+// Not always_inline, at which GCC's `flatten` stops.
+#define FN_HOST_DEVICE inline
+#define FN_KERNEL inline
 #endif

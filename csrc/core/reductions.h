@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cmath>
+#include <limits>
 
 #include "core/portable.h"
 
@@ -16,6 +17,29 @@ FN_KERNEL float fmadd(float a, float b, float c) {
 FN_KERNEL double fmadd(double a, double b, double c) {
   return std::fma(a, b, c);
 }
+
+FN_KERNEL float maximum(float a, float b) {
+  return std::fmax(a, b);
+}
+FN_KERNEL double maximum(double a, double b) {
+  return std::fmax(a, b);
+}
+
+inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+
+// May pass over a NaN.
+struct Max {
+  static constexpr float identity = kMinusInfinity;
+
+  template <class T>
+  static FN_KERNEL T merge(const T& a, const T& b) {
+    return maximum(a, b);
+  }
+  template <class T>
+  static FN_KERNEL T add(const T& total, const T& value) {
+    return merge(total, value);
+  }
+};
 
 struct Sum {
   static constexpr float identity = 0;

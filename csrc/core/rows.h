@@ -49,6 +49,10 @@ struct Form {
   }
 };
 
+// An operation lists its forms in `kForms`, and last the one that fits anything.
+template <class Op>
+inline constexpr int kGeneralForm = sizeof(Op::kForms) / sizeof(Form) - 1;
+
 // A leading dimension, which divides by its size with a multiplication.
 struct Extent {
   uint32_t size = 1;
@@ -101,7 +105,9 @@ struct Rows {
     for (int d = 0; d < kMaxRank; ++d) {
 #ifdef __CUDA_ARCH__
       // Left to itself, the compiler takes this sum apart and repeats pieces of it at every use.
-      asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(result) : "r"(row.at[d]), "r"(operand[slot].step[d]));
+      asm("mad.wide.u32 %0, %1, %2, %0;"
+          : "+l"(result)
+          : "r"(row.at[d]), "r"(operand[slot].step[d]));
 #else
       result += uint64_t{row.at[d]} * operand[slot].step[d];
 #endif

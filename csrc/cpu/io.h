@@ -1,72 +1,16 @@
-// Moves tiles of two SIMD vectors between memory and registers.
+// The Ios that move one tile of a row.
 #pragma once
 
-#include <ATen/cpu/vec/functional.h>
-#include <ATen/cpu/vec/vec.h>
-
+#include <algorithm>
 #include <array>
-#include <type_traits>
+#include <tuple>
 
+#include "core/reductions.h"
 #include "core/rows.h"
 #include "core/stepwise.h"
+#include "cpu/codec.h"
 
 namespace fused_norm::cpu::CPU_CAPABILITY {
-
-template <class Real>
-using Tile = at::vec::VectorizedN<Real, 2>;
-
-// Conversions between a tile of Real and `count` contiguous elements of T.
-template <class Real, class T>
-struct Codec {
-  static constexpr int kSize = Tile<Real>::size();
-  // Narrowing a double goes through float, as PyTorch's does.
-  using Via = std::conditional_t<std::is_same_v<T, double>, double, float>;
-
-  static Tile<Real> load(const T* source, int count) {
-    if constexpr (std::is_same_v<T, Real>) {
-      return count == kSize ? Tile<Real>::loadu(source) : Tile<Real>::loadu(source, count);
-    } else if constexpr (std::is_same_v<Real, float>) {
-      return widen(at::vec::Vectorized<T>::loadu(source, count));
-    } else {
-      std::array<Real, kSize> values{};
-      for (int i = 0; i < count; ++i) values[i] = static_cast<Via>(source[i]);
-      return Tile<Real>::loadu(values.data());
-    }
-  }
-
-  static void store(T* target, int count, const Tile<Real>& tile) {
-    if constexpr (std::is_same_v<T, Real>) {
-      count == kSize ? tile.store(target) : tile.store(target, count);
-    } else if constexpr (std::is_same_v<Real, float>) {
-      narrow(tile).store(target, count);
-    } else {
-      std::array<Real, kSize> values;
-      tile.store(values.data());
-      for (int i = 0; i < count; ++i) target[i] = static_cast<Via>(values[i]);
-    }
-  }
-
-  static Tile<Real> round(const Tile<Real>& tile) {
-    if constexpr (std::is_same_v<T, Real>) {
-      return tile;
-    } else if constexpr (std::is_same_v<Real, float>) {
-      return widen(narrow(tile));
-    } else {
-      std::array<T, kSize> values;
-      store(values.data(), kSize, tile);
-      return load(values.data(), kSize);
-    }
-  }
-
- private:
-  static Tile<float> widen(const at::vec::Vectorized<T>& packed) {
-    const auto [low, high] = at::vec::convert_to_float<T>(packed);
-    return {low, high};
-  }
-  static at::vec::Vectorized<T> narrow(const Tile<float>& tile) {
-    return at::vec::convert_from_float<T>(tile[0], tile[1]);
-  }
-};
 
 // Calls function(T{}) for the T that `dtype` names, which is no wider than Real.
 template <class Real, class Function>
@@ -81,18 +25,22 @@ decltype(auto) visit(DType dtype, Function function) {
 
 using RowStarts = std::array<std::byte*, kFirstStatistic>;
 
-// Every operand is contiguous and of type Uniform. With void, each has its own dtype and stride.
-template <class RealType, class Uniform>
-struct Io : StepwiseArithmetic<Io<RealType, Uniform>> {
+template <class Derived, class RealType>
+struct IoBase : StepwiseArithmetic<Derived> {
   using Real = RealType;
   using Tile = CPU_CAPABILITY::Tile<Real>;
   static constexpr int kSize = Tile::size();
 
   const Rows& rows;
   Features features;
+  const Position& row;
   const RowStarts& starts;
   int64_t first;  // column
   int count;
+
+  // An Io may hold a tile's columns in another order, if it can restore theirs.
+  static Tile to_column_order(const Tile& tile) { return tile; }
+  static Tile from_column_order(const Tile& tile) { return tile; }
 
   bool has(int feature) const { return features.has(feature); }
 
@@ -102,51 +50,77 @@ struct Io : StepwiseArithmetic<Io<RealType, Uniform>> {
   static int request_ahead(int slot) { return slot; }
   static int claim(int slot) { return slot; }
 
-  Tile read(int slot) const {
-    return with_type(rows.dtype(slot), [&]<class T>(T) {
-      if (contiguous<T>(slot)) return Codec<Real, T>::load(element<T>(slot, 0), count);
-      std::array<T, kSize> gathered{};
-      for (int i = 0; i < count; ++i) gathered[i] = *element<T>(slot, i);
-      return Codec<Real, T>::load(gathered.data(), kSize);
+  static int request_mask(int slot) { return slot; }
+  const Position& position() const { return row; }
+
+  // These put -inf in place of what they do not keep.
+  Tile keep_where(const Tile& x, int slot) const {
+    const Tile mask = read_as<ByteCodec<Real>, uint8_t>(slot, rows.column_step[slot]);
+    return Tile::blendv(x, Tile(kMinusInfinity), Derived::from_column_order(mask) == Tile(0));
+  }
+  Tile keep_columns(const Tile& x, int64_t bound, bool below) const {
+    if (bound <= first) return below ? Tile(kMinusInfinity) : x;
+    if (bound >= first + kSize) return below ? x : Tile(kMinusInfinity);
+    const Tile before = Derived::from_column_order(Tile::arange(0, 1)) < Tile(bound - first);
+    return below ? Tile::blendv(Tile(kMinusInfinity), x, before)
+                 : Tile::blendv(x, Tile(kMinusInfinity), before);
+  }
+
+  template <class Codec, class T>
+  Tile read_as(int slot, int64_t step) const {
+    const std::byte* source = starts[slot] + first * step;
+    if (count < kSize || step != sizeof(T)) return gather<Real, Codec, T>(source, step, count);
+    return Codec::load(reinterpret_cast<const T*>(source));
+  }
+
+  template <class Codec, class T>
+  void write_as(int slot, int64_t step, const Tile& tile) const {
+    std::byte* target = starts[slot] + first * step;
+    if (count < kSize || step != sizeof(T))
+      return scatter<Real, Codec, T>(target, step, count, tile);
+    Codec::store(reinterpret_cast<T*>(target), tile);
+  }
+};
+
+// Every operand is contiguous and of type T.
+template <class T>
+struct UniformIo : IoBase<UniformIo<T>, float> {
+  static constexpr bool kPaired = std::is_same_v<T, at::BFloat16>;
+  using Converter = std::conditional_t<kPaired, PairCodec, Codec<float, T>>;
+
+  static Tile<float> to_column_order(const Tile<float>& tile) {
+    return kPaired ? std::make_from_tuple<Tile<float>>(at::vec::interleave2(tile[0], tile[1]))
+                   : tile;
+  }
+  static Tile<float> from_column_order(const Tile<float>& tile) {
+    return kPaired ? std::make_from_tuple<Tile<float>>(at::vec::deinterleave2(tile[0], tile[1]))
+                   : tile;
+  }
+
+  Tile<float> read(int slot) const { return this->template read_as<Converter, T>(slot, sizeof(T)); }
+  void write(int slot, const Tile<float>& tile) const {
+    this->template write_as<Converter, T>(slot, sizeof(T), tile);
+  }
+  static Tile<float> round(const Tile<float>& tile, DType) { return Converter::round(tile); }
+};
+
+// Each operand has its own dtype and column stride.
+template <class Real>
+struct MixedIo : IoBase<MixedIo<Real>, Real> {
+  FN_OUT_OF_LINE Tile<Real> read(int slot) const {
+    return visit<Real>(this->rows.dtype(slot), [&]<class T>(T) {
+      return this->template read_as<Codec<Real, T>, T>(slot, this->rows.column_step[slot]);
     });
   }
 
-  void write(int slot, const Tile& tile) const {
-    with_type(rows.dtype(slot), [&]<class T>(T) {
-      if (contiguous<T>(slot)) return Codec<Real, T>::store(element<T>(slot, 0), count, tile);
-      std::array<T, kSize> values;
-      Codec<Real, T>::store(values.data(), kSize, tile);
-      for (int i = 0; i < count; ++i) *element<T>(slot, i) = values[i];
+  FN_OUT_OF_LINE void write(int slot, const Tile<Real>& tile) const {
+    visit<Real>(this->rows.dtype(slot), [&]<class T>(T) {
+      this->template write_as<Codec<Real, T>, T>(slot, this->rows.column_step[slot], tile);
     });
   }
 
-  Tile round(const Tile& tile, DType dtype) const {
-    return with_type(dtype, [&]<class T>(T) { return Codec<Real, T>::round(tile); });
-  }
-
- private:
-  static constexpr bool kMixed = std::is_void_v<Uniform>;
-
-  template <class Function>
-  static decltype(auto) with_type(DType dtype, Function function) {
-    if constexpr (kMixed) {
-      return visit<Real>(dtype, function);
-    } else {
-      return function(Uniform{});
-    }
-  }
-
-  template <class T>
-  int64_t step(int slot) const {
-    return kMixed ? rows.column_step[slot] : sizeof(T);
-  }
-  template <class T>
-  bool contiguous(int slot) const {
-    return step<T>(slot) == sizeof(T);
-  }
-  template <class T>
-  T* element(int slot, int i) const {
-    return reinterpret_cast<T*>(starts[slot] + (first + i) * step<T>(slot));
+  FN_OUT_OF_LINE static Tile<Real> round(const Tile<Real>& tile, DType dtype) {
+    return visit<Real>(dtype, [&]<class T>(T) { return Codec<Real, T>::round(tile); });
   }
 };
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "cpu/exponential.h"
 #include "cpu/io.h"
 
 namespace fused_norm::cpu::CPU_CAPABILITY {
@@ -11,32 +12,55 @@ namespace fused_norm::cpu::CPU_CAPABILITY {
 // Rows up to this wide are read once and kept on the stack; wider ones are read for each pass.
 inline constexpr int kMaxResidentWidth = 32768;
 
-template <class Op, class Io>
+template <class Io, class Tile>
+FN_OUT_OF_LINE Tile padded(Tile tile, int count, typename Io::Real padding) {
+  return Io::from_column_order(Tile::set(Tile(padding), Io::to_column_order(tile), count));
+}
+
+template <class Op, class Io, Form kForm, bool kResident>
 class Row {
  public:
   using Real = typename Io::Real;
   using Tile = typename Io::Tile;
 
   // `cache` has room for kMaxResidentWidth values.
-  Row(const Op& op, Features features, uint32_t index, Real* cache)
-      : op_(op), features_(features), position_(op.rows.locate(index)), cache_(cache) {
+  Row(const Op& op, uint32_t index, Real* cache)
+      : op_(op), position_(op.rows.locate(index)), cache_(cache) {
     for (int slot = 0; slot < kFirstStatistic; ++slot) {
       if (has(slot)) starts_[slot] = op.rows.address(slot, position_);
     }
   }
 
-  bool has(int feature) const { return features_.has(feature); }
+  bool has(int feature) const { return features().has(feature); }
   const Position& position() const { return position_; }
   static bool leads() { return true; }
   static bool any(bool condition) { return condition; }
 
+  static Tile exp(const Tile& x) { return {exponential(x[0]), exponential(x[1])}; }
+  static Tile at_least(const Tile& x, Real low) { return at::vec::clamp_min(x, Tile(low)); }
+
+  // Follows a first `reduce`.
+  template <class Reduction, class Map>
+  Real reduce_and_keep(Reduction reduction, Map map) {
+    if constexpr (!kResident) return reduce(reduction, map);
+    return accumulate<Reduction>([&](const Io& io) {
+      const Tile tile = map(from_cache(io));
+      tile.store(cache_ + io.first);
+      return tile;
+    });
+  }
+  template <class Map>
+  static Tile kept(Map map, const Tile& tile) {
+    return kResident ? tile : map(tile);
+  }
+
   template <class Reduction, class Map>
   Real reduce(Reduction, Map map) {
-    if (cached_) return accumulate<Reduction>([&](const Io& io) { return map(from_cache(io)); });
-    cached_ = op_.rows.width <= kMaxResidentWidth;
-    if (!cached_) {
+    if constexpr (!kResident) {
       return accumulate<Reduction>([&](const Io& io) { return map(rebased(op_.load(io))); });
     }
+    if (cached_) return accumulate<Reduction>([&](const Io& io) { return map(from_cache(io)); });
+    cached_ = true;
     return accumulate<Reduction>([&](const Io& io) {
       const Tile tile = op_.load(io);
       op_.loaded(io, tile);
@@ -48,7 +72,7 @@ class Row {
   void rebase(Real scale, Real pivot) {
     scale_ *= scale;
     pivot_ = pivot_ * scale + pivot;
-    if (!cached_) return;
+    if constexpr (!kResident) return;
     for_each_tile(0, op_.rows.width, [&](const Io& io) {
       (from_cache(io) * Tile(scale) - Tile(pivot)).store(cache_ + io.first);
     });
@@ -56,7 +80,7 @@ class Row {
 
   template <class Store>
   void finish(Store store) {
-    if (cached_) {
+    if constexpr (kResident) {
       for_each_tile(0, op_.rows.width,
                     [&](const Io& io) { store(io, from_cache(io), op_.request_for_store(io)); });
       return;
@@ -72,27 +96,31 @@ class Row {
   // Each lane adds at most this many values in Real; the blocks' totals are added in double.
   static constexpr int64_t kBlock = 64 * Io::kSize;
 
+  Features features() const { return kForm.fold(op_.rows.features); }
   Tile from_cache(const Io& io) const { return Tile::loadu(cache_ + io.first); }
   Tile rebased(const Tile& tile) const { return tile * Tile(scale_) - Tile(pivot_); }
 
   template <class Visit>
   void for_each_tile(int64_t first, int64_t end, Visit visit) const {
     for (; first + Io::kSize <= end; first += Io::kSize) {
-      visit(Io{{}, op_.rows, features_, starts_, first, Io::kSize});
+      visit(Io{{{}, op_.rows, features(), position_, starts_, first, Io::kSize}});
     }
-    if (first < end) visit(Io{{}, op_.rows, features_, starts_, first, static_cast<int>(end - first)});
+    if (first < end)
+      visit(
+          Io{{{}, op_.rows, features(), position_, starts_, first, static_cast<int>(end - first)}});
   }
 
   template <class Reduction, class Source>
   Real accumulate(Source source) const {
-    const Tile identity(Reduction::identity);
     double total = Reduction::identity;
     for (int64_t first = 0; first < op_.rows.width; first += kBlock) {
-      Tile lanes = identity;
+      Tile lanes(Reduction::identity);
       for_each_tile(first, std::min(first + kBlock, op_.rows.width), [&](const Io& io) {
-        const Tile tile = source(io);
-        lanes = Reduction::add(lanes, io.count == Io::kSize ? tile : Tile::set(identity, tile, io.count));
+        Tile tile = source(io);
+        if (io.count < Io::kSize) tile = padded<Io>(tile, io.count, Reduction::identity);
+        lanes = Reduction::add(lanes, tile);
       });
+      lanes = Io::to_column_order(lanes);
       const auto merge = [](const auto& a, const auto& b) { return Reduction::merge(a, b); };
       total = merge(total, double{at::vec::vec_reduce_all<Real>(merge, merge(lanes[0], lanes[1]))});
     }
@@ -100,7 +128,6 @@ class Row {
   }
 
   const Op& op_;
-  Features features_;
   Position position_;
   RowStarts starts_;
   Real* cache_;

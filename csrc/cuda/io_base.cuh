@@ -1,8 +1,11 @@
 // What every Io shares: a span of a row, and the ways to ask for an operand.
 #pragma once
 
+#include <numbers>
+
 #include "core/rows.h"
 #include "core/stepwise.h"
+#include "cuda/mask.cuh"
 #include "cuda/ptx.cuh"
 #include "cuda/tile.cuh"
 
@@ -28,15 +31,13 @@ struct IoBase : StepwiseArithmetic<Derived> {
   FN_KERNEL bool has(int feature) const { return features.has(feature); }
 
   FN_KERNEL auto request(int slot) const { return optional<ptx::Reuse::kNone>(slot); }
-  FN_KERNEL auto request_shared(int slot) const {
-    return self().template fetch<ptx::Reuse::kAcrossRows>(slot);
-  }
+  FN_KERNEL auto request_shared(int slot) const { return optional<ptx::Reuse::kAcrossRows>(slot); }
 
   // One vector a thread is the shape of launches that wait on latency: they load the store's
   // operands together with the row. The others need those registers for the row itself.
   FN_KERNEL auto request_ahead(int slot) const {
     if constexpr (kVectors == 1) {
-      return optional<ptx::Reuse::kAcrossRows>(slot);
+      return request_shared(slot);
     } else {
       return slot;
     }
@@ -46,9 +47,40 @@ struct IoBase : StepwiseArithmetic<Derived> {
     if constexpr (kVectors == 1) {
       return request;
     } else {
-      return request_shared(request);
+      return self().template fetch<ptx::Reuse::kAcrossRows>(request);
     }
   }
+
+  static FN_KERNEL Tile exp(const Tile& x) {
+    return Tile::generate([&](int i) {
+      if constexpr (std::is_same_v<Real, double>) {
+        return ::exp(x.at[i]);
+      } else {
+        return ptx::exp2(x.at[i] * std::numbers::log2e_v<float>);
+      }
+    });
+  }
+  static FN_KERNEL Tile at_least(const Tile& x, Real low) {
+    return Tile::generate([&](int i) { return maximum(x.at[i], low); });
+  }
+
+  FN_KERNEL auto request_mask(int slot) const {
+    Mask<kVectors, kLength> mask;
+    if (has(slot)) mask.fetch(rows, slot, span);
+    return mask;
+  }
+  // These put -inf in place of what they do not keep.
+  FN_KERNEL Tile keep_where(const Tile& x, const Mask<kVectors, kLength>& mask) const {
+    return Tile::generate([&](int i) { return mask.keeps(i) ? x.at[i] : kMinusInfinity; });
+  }
+  FN_KERNEL Tile keep_columns(const Tile& x, int64_t bound, bool below) const {
+    const int local = static_cast<int>(max(min(bound - span.first, int64_t{1} << 20), int64_t{0}));
+    return Tile::generate([&](int i) {
+      const int left = local - span.vector(i / kLength) * kLength;
+      return (i % kLength < left) == below ? x.at[i] : kMinusInfinity;
+    });
+  }
+  FN_KERNEL const Position& position() const { return span.row; }
 
   // The column, within the span, of a tile's element.
   FN_KERNEL int column(int element) const {

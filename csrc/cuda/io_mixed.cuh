@@ -100,7 +100,8 @@ struct MixedIo : IoBase<MixedIo<kVectors>, float, kVectors, kMixedVectorLength> 
           if constexpr (kPerWord == 1) {
             reinterpret_cast<uint4&>(raw.words[k]) = ptx::load16<kReuse>(address);
           } else {
-            reinterpret_cast<uint2&>(raw.words[k]) = __ldca(reinterpret_cast<const uint2*>(address));
+            reinterpret_cast<uint2&>(raw.words[k]) =
+                __ldca(reinterpret_cast<const uint2*>(address));
           }
         },
         [&](int k, int i, const Element* address) {
@@ -151,9 +152,8 @@ struct DoubleIo : IoBase<DoubleIo, double, 1, kMixedVectorLength> {
   }
 
   FN_KERNEL void write(int slot, const Tile& tile) const {
-    for_each_element(slot, [&]<class T>(int i, T* element) {
-      *element = T(static_cast<Wide<T>>(tile.at[i]));
-    });
+    for_each_element(
+        slot, [&]<class T>(int i, T* element) { *element = T(static_cast<Wide<T>>(tile.at[i])); });
   }
 
  private:

@@ -29,7 +29,8 @@ struct ShiftedIo : UniformIo<ShiftedIo<T, kVectors>, T, kVectors> {
     // The last vector may take in the next row's bytes, but none past the tensor's end. Low bits
     // can only match too often, which costs time and no more.
     int limit = (needed + kVectorBytes - 1) & -kVectorBytes;
-    const uint32_t after = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(mine)) + limit - this->offset(0);
+    const uint32_t after =
+        static_cast<uint32_t>(reinterpret_cast<uintptr_t>(mine)) + limit - this->offset(0);
     const bool ragged = after - this->rows.end[slot] - 1 < kVectorBytes - 1 && limit > needed;
     if (ragged) limit -= kVectorBytes;
 

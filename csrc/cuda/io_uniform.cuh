@@ -45,9 +45,15 @@ struct UniformIo : IoBase<Derived, float, kVectors, kVectorBytes / sizeof(T)> {
   }
 
   // Offsets are in bytes from the span's start.
-  FN_KERNEL int bytes() const { return this->span.count * sizeof(T); }
-  FN_KERNEL int offset(int k) const { return this->span.vector(k) * kVectorBytes; }
-  FN_KERNEL int stride() const { return this->span.lanes * kVectorBytes; }
+  FN_KERNEL int bytes() const {
+    return this->span.count * sizeof(T);
+  }
+  FN_KERNEL int offset(int k) const {
+    return this->span.vector(k) * kVectorBytes;
+  }
+  FN_KERNEL int stride() const {
+    return this->span.lanes * kVectorBytes;
+  }
   // Of this lane's first vector.
   FN_KERNEL std::byte* address(int slot) const {
     return this->rows.address(slot, this->span.row, this->span.first * sizeof(T) + offset(0));

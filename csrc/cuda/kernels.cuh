@@ -1,8 +1,6 @@
 // Which variants of the row kernel exist.
 #pragma once
 
-#include <iterator>
-
 #include "cuda/io_mixed.cuh"
 #include "cuda/io_shifted.cuh"
 #include "cuda/io_uniform.cuh"
@@ -11,32 +9,34 @@
 
 namespace fused_norm::cuda {
 
-template <class Op>
-inline constexpr int kGeneralForm = std::size(Op::kForms) - 1;
-
+// The kernel for the first form, from kForm on, that matches.
 template <class Op, template <class, class, Scope> class Holder, class Io, Scope kScope, int kForm>
-const void* address_of_kernel() {
-  constexpr Form form = Op::kForms[kForm];
-  using Row = Holder<Op, Io, kScope>;
-  constexpr int kRegisters = register_limit(std::is_same_v<Row, StreamedRow<Op, Io, kScope>>,
-                                            Io::kWholeVectors, Io::kVectors, kForm == kGeneralForm<Op>);
-  return reinterpret_cast<const void*>(&row_kernel<Op, Row, form.known, form.set, kRegisters>);
+const void* entry_in_scope(Features features) {
+  constexpr bool kGeneral = kForm == kGeneralForm<Op>;
+  if constexpr (!has_kernel(Io::kVectors, kScope)) {
+    return nullptr;
+  } else if constexpr (!kGeneral && !has_special_forms(Io::kWholeVectors, Io::kVectors, kScope)) {
+    return entry_in_scope<Op, Holder, Io, kScope, kGeneralForm<Op>>(features);
+  } else {
+    constexpr Form form = Op::kForms[kForm];
+    if constexpr (!kGeneral) {
+      if (!form.matches(features))
+        return entry_in_scope<Op, Holder, Io, kScope, kForm + 1>(features);
+    }
+    using Row = Holder<Op, Io, kScope>;
+    constexpr int kRegisters = register_limit(std::is_same_v<Row, StreamedRow<Op, Io, kScope>>,
+                                              Io::kWholeVectors, Io::kVectors, kGeneral);
+    return reinterpret_cast<const void*>(&row_kernel<Op, Row, form.known, form.set, kRegisters>);
+  }
 }
 
-// The kernel for the first form, from kForm on, that matches.
-template <class Op, template <class, class, Scope> class Row, class Io, int kForm>
+template <class Op, template <class, class, Scope> class Holder, class Io, int kForm>
 const void* entry(const RowPlan& plan, Features features) {
-  if constexpr (kForm < kGeneralForm<Op>) {
-    if (plan.general || !Op::kForms[kForm].matches(features)) {
-      return entry<Op, Row, Io, kForm + 1>(plan, features);
-    }
-  }
-  // Three vectors a thread would leave a warp's span no whole branch of the reduction's tree.
-  if constexpr (Io::kVectors != 3) {
-    if (plan.scope() == Scope::kBlock) return address_of_kernel<Op, Row, Io, Scope::kBlock, kForm>();
-    if (plan.scope() == Scope::kCluster) return address_of_kernel<Op, Row, Io, Scope::kCluster, kForm>();
-  }
-  return address_of_kernel<Op, Row, Io, Scope::kWarp, kForm>();
+  if (plan.scope() == Scope::kWarp)
+    return entry_in_scope<Op, Holder, Io, Scope::kWarp, kForm>(features);
+  if (plan.scope() == Scope::kBlock)
+    return entry_in_scope<Op, Holder, Io, Scope::kBlock, kForm>(features);
+  return entry_in_scope<Op, Holder, Io, Scope::kCluster, kForm>(features);
 }
 
 template <class Op, int kForm, template <class, int> class Io, class T>
@@ -44,6 +44,9 @@ const void* resident_entry(const RowPlan& plan, Features features) {
   if (plan.vectors == 1) return entry<Op, ResidentRow, Io<T, 1>, kForm>(plan, features);
   if (plan.vectors == 2) return entry<Op, ResidentRow, Io<T, 2>, kForm>(plan, features);
   if (plan.vectors == 3) return entry<Op, ResidentRow, Io<T, 3>, kForm>(plan, features);
+  if constexpr (most_vectors(Io<T, 1>::kLength, Op::kStreamedInputs) == 8) {
+    if (plan.vectors == 8) return entry<Op, ResidentRow, Io<T, 8>, kForm>(plan, features);
+  }
   return entry<Op, ResidentRow, Io<T, 4>, kForm>(plan, features);
 }
 

@@ -23,10 +23,15 @@ const void* mixed_kernel(const RowPlan& plan);
 template <class Op>
 const void* row_kernel_for(const RowPlan& plan, const Rows& rows) {
   const DType dtype = rows.dtype(0);
-  if (plan.access >= Access::kMixed) return mixed_kernel<Op>(plan);
-  if (dtype == DType::kFloat16) return uniform_kernel<Op, DType::kFloat16>(plan, rows.features);
-  if (dtype == DType::kBFloat16) return uniform_kernel<Op, DType::kBFloat16>(plan, rows.features);
-  return uniform_kernel<Op, DType::kFloat32>(plan, rows.features);
+  if constexpr (kGeneralForm < Op >> 0) {
+    if (plan.access < Access::kMixed) {
+      if (dtype == DType::kFloat16) return uniform_kernel<Op, DType::kFloat16>(plan, rows.features);
+      if (dtype == DType::kBFloat16)
+        return uniform_kernel<Op, DType::kBFloat16>(plan, rows.features);
+      return uniform_kernel<Op, DType::kFloat32>(plan, rows.features);
+    }
+  }
+  return mixed_kernel<Op>(plan);
 }
 
 }  // namespace fused_norm::cuda

@@ -10,6 +10,7 @@
 
 #include "core/arithmetic.h"
 #include "core/norm.h"
+#include "cuda/gemm/kernels.h"
 
 namespace fused_norm::cuda {
 namespace {
@@ -18,16 +19,6 @@ constexpr int kMaxPortableCluster = 8;
 constexpr int kMaxCluster = 16;
 constexpr int kHopper = 90;
 
-void check(cudaError_t status) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // or the next PyTorch operator would report it again
-  std::string message = std::string("fused_norm: CUDA error: ") + cudaGetErrorString(status);
-  if (status == cudaErrorNoKernelImageForDevice) {
-    message += ". Install again on this machine, or with this card in TORCH_CUDA_ARCH_LIST";
-  }
-  throw std::runtime_error(message);
-}
-
 void allow_large_clusters(const void* kernel) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
 }
@@ -35,6 +26,9 @@ void allow_large_clusters(const void* kernel) {
 DeviceFacts query(int index) {
   DeviceFacts facts;
   check(cudaDeviceGetAttribute(&facts.multiprocessors, cudaDevAttrMultiProcessorCount, index));
+  int major = 0;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index));
+  facts.bfloat16_products = major >= 8;
 
   // No cluster needs more of a multiprocessor than a full block of this kernel.
   RowPlan largest;
@@ -48,6 +42,9 @@ DeviceFacts query(int index) {
   facts.hopper = attributes.ptxVersion >= kHopper;
   if (!facts.hopper) return facts;
 
+  check(cudaFuncGetAttributes(&attributes, gemm_kernel_for({GemmKind::kTwice}, false)));
+  facts.warpgroup_products = attributes.maxThreadsPerBlock > kWarpSize;
+
   allow_large_clusters(kernel);
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(kMaxCluster);
@@ -60,6 +57,16 @@ DeviceFacts query(int index) {
 }
 
 }  // namespace
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next PyTorch operator would report it again
+  std::string message = std::string("fused_norm: CUDA error: ") + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice) {
+    message += ". Install again on this machine, or with this card in TORCH_CUDA_ARCH_LIST";
+  }
+  throw std::runtime_error(message);
+}
 
 const DeviceFacts& device_facts(int index) {
   struct Entry {
@@ -76,29 +83,32 @@ const DeviceFacts& device_facts(int index) {
   return entry.facts;
 }
 
-void launch_rows(const void* kernel, const RowPlan& plan, const void* op, uint32_t rows,
-                 const DeviceFacts& device, cudaStream_t stream) {
+void launch(const void* kernel, const LaunchShape& shape, void** arguments,
+            const DeviceFacts& device, cudaStream_t stream) {
   std::array<cudaLaunchAttribute, 2> attributes{};
-  cudaLaunchConfig_t config{};
-  config.gridDim = dim3(ceil_div(rows, plan.rows_per_block), plan.cluster);
-  if (plan.teams > 0 && plan.cluster > 1 && plan.vectors > 1) config.gridDim.x = std::min<uint32_t>(rows, plan.teams);
-  config.blockDim = dim3(plan.threads, plan.rows_per_block);
-  config.stream = stream;
-  config.attrs = attributes.data();
+  cudaLaunchConfig_t config{shape.grid, shape.block,       static_cast<size_t>(shape.shared_bytes),
+                            stream,     attributes.data(), 0};
   if (device.hopper) {
     cudaLaunchAttribute& attribute = attributes.at(config.numAttrs++);
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;
   }
-  if (plan.cluster > 1) {
+  if (const unsigned cluster = shape.cluster.x * shape.cluster.y; cluster > 1) {
     cudaLaunchAttribute& attribute = attributes.at(config.numAttrs++);
     attribute.id = cudaLaunchAttributeClusterDimension;
-    attribute.val.clusterDim = {1, static_cast<unsigned>(plan.cluster), 1};
-    if (plan.cluster > kMaxPortableCluster) allow_large_clusters(kernel);
+    attribute.val.clusterDim = {shape.cluster.x, shape.cluster.y, 1};
+    if (cluster > kMaxPortableCluster) allow_large_clusters(kernel);
   }
+  check(cudaLaunchKernelExC(&config, kernel, arguments));
+}
+
+void launch_rows(const void* kernel, const RowPlan& plan, const void* op, uint32_t rows,
+                 const DeviceFacts& device, cudaStream_t stream) {
   Tuning tuning{plan.prefetch_rows, plan.early_trigger};
   std::array<void*, 2> arguments{&tuning, const_cast<void*>(op)};
-  check(cudaLaunchKernelExC(&config, kernel, arguments.data()));
+  const LaunchShape shape{dim3(ceil_div(rows, plan.rows_per_block), plan.cluster),
+                          dim3(plan.threads, plan.rows_per_block), dim3(1, plan.cluster)};
+  launch(kernel, shape, arguments.data(), device, stream);
 }
 
 }  // namespace fused_norm::cuda

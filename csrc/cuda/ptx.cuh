@@ -28,11 +28,12 @@ enum class Reuse { kNone, kAcrossRows };
 template <Reuse kReuse>
 FN_KERNEL uint4 load16(const std::byte* address, bool wanted = true) {
   uint4 v{};
-#define FN_LOAD16(modifier)                                              \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0;\n"                 \
-               "@p ld.global" modifier ".v4.u32 {%0, %1, %2, %3}, [%4]; }" \
-               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)              \
-               : "l"(address), "r"(uint32_t{wanted}))
+#define FN_LOAD16(modifier)                                       \
+  asm volatile(                                                   \
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0;\n"                   \
+      "@p ld.global" modifier ".v4.u32 {%0, %1, %2, %3}, [%4]; }" \
+      : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)                \
+      : "l"(address), "r"(uint32_t{wanted}))
   if constexpr (kReuse == Reuse::kNone) {
     FN_LOAD16(".L1::no_allocate");
   } else {
@@ -54,7 +55,8 @@ FN_KERNEL Word load(const std::byte* address, bool wanted) {
   Word word = 0;
 #define FN_LOAD(type, constraint)                                                        \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global." type " %0, [%1]; }" \
-               : constraint(word) : "l"(address), "r"(uint32_t{wanted}))
+               : constraint(word)                                                        \
+               : "l"(address), "r"(uint32_t{wanted}))
   if constexpr (sizeof(Word) == 2) {
     FN_LOAD("u16", "+h");
   } else if constexpr (sizeof(Word) == 4) {
@@ -66,6 +68,12 @@ FN_KERNEL Word load(const std::byte* address, bool wanted) {
   return word;
 }
 
+// 2^x to within 2 ulp; results below 2^-126 are zero.
+FN_KERNEL float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // The same value, but nothing computed from it is hoisted out of a loop or a branch.
 FN_KERNEL int pinned(int value) {
   asm volatile("" : "+r"(value));
@@ -74,9 +82,10 @@ FN_KERNEL int pinned(int value) {
 
 template <class Word>
 FN_KERNEL void store(std::byte* address, Word word, bool wanted) {
-#define FN_STORE(type, constraint)                                                    \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global." type " [%0], %1; }" \
-               ::"l"(address), constraint(word), "r"(uint32_t{wanted}))
+#define FN_STORE(type, constraint)                                        \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global." type \
+               " [%0], %1; }" ::"l"(address),                             \
+               constraint(word), "r"(uint32_t{wanted}))
   if constexpr (sizeof(Word) == 2) {
     FN_STORE("u16", "h");
   } else if constexpr (sizeof(Word) == 4) {
@@ -159,17 +168,19 @@ FN_KERNEL uint32_t peer_address(const void* pointer, uint32_t rank) {
 
 // Writes block `rank`'s `slot`, and counts the bytes on its `barrier`.
 FN_KERNEL void send(float* slot, float value, uint64_t* barrier, uint32_t rank) {
-  FN_HOPPER_ASM("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::
-                    "r"(peer_address(slot, rank)),
-                "f"(value), "r"(peer_address(barrier, rank))
-                : "memory");
+  FN_HOPPER_ASM(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(
+          peer_address(slot, rank)),
+      "f"(value), "r"(peer_address(barrier, rank))
+      : "memory");
 }
 
 FN_KERNEL void send(double* slot, double value, uint64_t* barrier, uint32_t rank) {
-  FN_HOPPER_ASM("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f64 [%0], %1, [%2];" ::
-                    "r"(peer_address(slot, rank)),
-                "d"(value), "r"(peer_address(barrier, rank))
-                : "memory");
+  FN_HOPPER_ASM(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f64 [%0], %1, [%2];" ::"r"(
+          peer_address(slot, rank)),
+      "d"(value), "r"(peer_address(barrier, rank))
+      : "memory");
 }
 
 }  // namespace fused_norm::cuda::ptx

@@ -16,13 +16,13 @@ class RowBase {
   using Team = cuda::Team<Real, kScope>;
 
   FN_KERNEL RowBase(const Op& op, Features features, Team& team)
-      : op_(op), features_(features), team_(team), position_(op.rows.locate(team.row())) {}
-
-  static constexpr bool kLoops = kScope == Scope::kCluster && Io::kVectors > 1;
+      : op_(op), features_(features), team_(team), position_(op.rows.locate(Team::row())) {}
 
   FN_KERNEL bool has(int feature) const { return features_.has(feature); }
   FN_KERNEL const Position& position() const { return position_; }
-  FN_KERNEL bool leads() const { return Team::thread() == 0 && team_.has_row(op_.rows.count); }
+  FN_KERNEL bool leads() const { return Team::thread() == 0 && Team::has_row(op_.rows.count); }
+  static FN_KERNEL Tile exp(const Tile& x) { return Io::exp(x); }
+  static FN_KERNEL Tile at_least(const Tile& x, Real low) { return Io::at_least(x, low); }
   FN_KERNEL bool any(bool condition) const { return Team::any(condition); }
 
  protected:
@@ -30,12 +30,11 @@ class RowBase {
 
   // This warp's part of the team's columns, which begin at `first`; `left` columns remain there.
   FN_KERNEL Io io_at(int64_t first, int left) const {
-    const uint32_t thread = kLoops ? ptx::pinned(Team::thread()) : Team::thread();
-    const uint32_t before = kScope == Scope::kWarp ? 0 : thread / kWarpSize * kWarpSize * kPerThread;
+    const uint32_t before = Team::warp() * kWarpSize * kPerThread;
     const int count = max(min(left - static_cast<int>(before), Team::lanes() * kPerThread), 0);
     return Io(op_.rows, features_,
-              Span{position_, first + before, team_.has_row(op_.rows.count) ? count : 0,
-                   Team::lanes(), static_cast<int>(thread % kWarpSize), kScope != Scope::kWarp});
+              Span{position_, first + before, Team::has_row(op_.rows.count) ? count : 0,
+                   Team::lanes(), Team::lane(), kScope != Scope::kWarp});
   }
 
   const Op& op_;
@@ -59,7 +58,7 @@ class ResidentRow : public RowBase<Op, Io, kScope> {
       : Base(op, features, team),
         io_(this->io_at(0, static_cast<int>(op.rows.width))),
         tuning_(tuning) {
-    if (tuning.prefetch_rows >= 0 && threadIdx.x == 0) prefetch(team.row() + tuning.prefetch_rows);
+    if (tuning.prefetch_rows >= 0 && threadIdx.x == 0) prefetch(Team::row() + tuning.prefetch_rows);
     // One vector a thread is the shape of launches that wait on latency. They get all they can
     // done while the previous kernel runs; the others, while their own loads are under way.
     if constexpr (Io::kVectors == 1) {
@@ -78,6 +77,16 @@ class ResidentRow : public RowBase<Op, Io, kScope> {
   template <class Reduction, class Map>
   FN_KERNEL Real reduce(Reduction, Map map) {
     return this->team_.template merge_warps<Reduction>(reduce_span<Reduction>(io_, map(tile_)));
+  }
+
+  template <class Reduction, class Map>
+  FN_KERNEL Real reduce_and_keep(Reduction reduction, Map map) {
+    tile_ = map(tile_);
+    return reduce(reduction, [](const Tile& x) { return x; });
+  }
+  template <class Map>
+  static FN_KERNEL Tile kept(Map, const Tile& tile) {
+    return tile;
   }
 
   FN_KERNEL void rebase(Real scale, Real pivot) { tile_ = tile_ * Tile(scale) - Tile(pivot); }
@@ -101,7 +110,8 @@ class ResidentRow : public RowBase<Op, Io, kScope> {
       const int size = Io::kElementSize != 0 ? Io::kElementSize : size_of(rows.dtype(slot));
       if (!this->has(slot) || (Io::kElementSize == 0 && rows.column_step[slot] != size)) continue;
       const std::byte* start = rows.address(slot, rows.locate(row), first * size);
-      const int skipped = Io::kWholeVectors ? 0 : -reinterpret_cast<uintptr_t>(start) % kVectorBytes;
+      const int skipped =
+          Io::kWholeVectors ? 0 : -reinterpret_cast<uintptr_t>(start) % kVectorBytes;
       const int whole = (columns * size - skipped) & -kVectorBytes;
       if (whole > 0) ptx::prefetch_to_l2(start + skipped, whole);
     }
@@ -148,6 +158,15 @@ class StreamedRow : public RowBase<Op, Io, kScope> {
     return total;
   }
 
+  template <class Reduction, class Map>
+  FN_KERNEL Real reduce_and_keep(Reduction reduction, Map map) {
+    return reduce(reduction, map);
+  }
+  template <class Map>
+  static FN_KERNEL Tile kept(Map map, const Tile& tile) {
+    return map(tile);
+  }
+
   FN_KERNEL void rebase(Real scale, Real pivot) {
     scale_ *= scale;
     pivot_ = pivot_ * scale + pivot;
@@ -184,10 +203,8 @@ __global__ void __maxnreg__(kRegisters)
   if constexpr (Row::Team::kCompiles) {
     __shared__ typename Row::Team::Shared shared;
     typename Row::Team team(shared);
-    do {
-      Row row(op, Form{kKnown, kSet}.fold(op.rows.features), team, tuning);
-      op.run(row);
-    } while (Row::kLoops && team.advance(op.rows.count));
+    Row row(op, Form{kKnown, kSet}.fold(op.rows.features), team, tuning);
+    op.run(row);
   }
 }
 

@@ -120,12 +120,13 @@ class Team {
 
   // Precedes the first reduction.
   FN_KERNEL void assemble() const {
-    if (kInCluster && exchanges_ == 0) ptx::cluster_wait();
+    if constexpr (kInCluster) ptx::cluster_wait();
   }
 
-  FN_KERNEL uint32_t row() const { return row_; }
-  FN_KERNEL bool has_row(uint32_t rows) const { return !kInWarp || row_ < rows; }
-  FN_KERNEL bool advance(uint32_t rows) { return (row_ += gridDim.x) < rows; }
+  static FN_KERNEL uint32_t row() {
+    return kInWarp ? blockIdx.x * blockDim.y + threadIdx.y : blockIdx.x;
+  }
+  static FN_KERNEL bool has_row(uint32_t rows) { return !kInWarp || row() < rows; }
   static FN_KERNEL int threads() { return kInCluster ? gridDim.y * blockDim.x : blockDim.x; }
   static FN_KERNEL uint32_t thread() {
     return kInCluster ? blockIdx.y * blockDim.x + threadIdx.x : threadIdx.x;
@@ -174,7 +175,6 @@ class Team {
 
  private:
   Shared& shared_;
-  uint32_t row_ = kInWarp ? blockIdx.x * blockDim.y + threadIdx.y : blockIdx.x;
   uint32_t exchanges_ = 0;
 };
 

@@ -42,9 +42,6 @@ struct Tile {
   friend FN_KERNEL Tile operator*(const Tile& a, const Tile& b) {
     return generate([&](int i) { return a.at[i] * b.at[i]; });
   }
-  friend FN_KERNEL Tile fmadd(const Tile& a, const Tile& b, const Tile& c) {
-    return generate([&](int i) { return fused_norm::fmadd(a.at[i], b.at[i], c.at[i]); });
-  }
 };
 
 // Consecutive columns of one row, shared by the lanes of a warp, or of a part of one. A lane's

@@ -37,7 +37,8 @@ bool has_known_layout(const at::Tensor& tensor) {
 }
 
 View view_at(const void* data, const at::Tensor& tensor) {
-  return {static_cast<std::byte*>(const_cast<void*>(data)), dtype_of(tensor.scalar_type()),
+  return {static_cast<std::byte*>(const_cast<void*>(data)),
+          dtype_of(tensor.scalar_type()),
           {tensor.sizes().data(), tensor.sizes().size()},
           {tensor.strides().data(), tensor.strides().size()}};
 }
@@ -56,6 +57,7 @@ bool may_share_memory(const at::Tensor& a, const at::Tensor& b) {
 }  // namespace
 
 Checks::Checks(const char* function, Argument first) : function_(function), first_(first) {
+  present(first);
   const at::Tensor& tensor = first.tensor;
   if (tensor.is_cuda() && !kWithCuda) {
     fail(first.name, " is on ", tensor.device(),
@@ -64,6 +66,11 @@ Checks::Checks(const char* function, Argument first) : function_(function), firs
   if (!tensor.is_cpu() && !tensor.is_cuda() && !tensor.is_meta()) {
     fail(first.name, " is on ", tensor.device(), "; it must be on the CPU or a CUDA device");
   }
+}
+
+void Checks::present(Argument argument) const {
+  TORCH_CHECK_TYPE(argument.tensor.defined(), function_, ": ", argument.name,
+                   " is None; it must be a Tensor");
 }
 
 void Checks::dense_on_device(Argument argument) const {
@@ -79,9 +86,9 @@ void Checks::dense_on_device(Argument argument) const {
   }
   if (has_known_layout(tensor) && !is_traced(tensor)) {
     // A storage that was shrunk under its tensor, as FSDP does, would be read out of bounds.
-    const int64_t needed = tensor.storage_offset() * tensor.element_size() +
-                           at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
-                                                            tensor.element_size());
+    const int64_t needed =
+        tensor.storage_offset() * tensor.element_size() +
+        at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.element_size());
     if (static_cast<int64_t>(tensor.storage().nbytes()) < needed) {
       fail(argument.name, " has a storage of ", tensor.storage().nbytes(),
            " bytes; its shape and strides need ", needed);
@@ -99,7 +106,7 @@ void Checks::floating(const char* name, at::ScalarType dtype) const {
   if (dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kFloat || dtype == at::kDouble) {
     return;
   }
-  fail(name, " has dtype ", c10::getDtypeNames(dtype).first,
+  fail(name, " has dtype ", dtype_name(dtype),
        "; it must be float16, bfloat16, float32 or float64");
 }
 
@@ -162,6 +169,10 @@ void Checks::writable(Argument output, std::initializer_list<Argument> same_or_a
   }
 }
 
+std::string dtype_name(at::ScalarType dtype) {
+  return std::string(c10::getDtypeNames(dtype).first);
+}
+
 bool same_shape(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
   return std::equal(a.begin(), a.end(), b.begin(), b.end(), must_equal);
 }
@@ -171,6 +182,7 @@ View view_of(const at::Tensor& tensor) {
 }
 
 DType dtype_of(at::ScalarType dtype) {
+  if (dtype == at::kBool) return DType::kByte;
   if (dtype == at::kHalf) return DType::kFloat16;
   if (dtype == at::kBFloat16) return DType::kBFloat16;
   return dtype == at::kFloat ? DType::kFloat32 : DType::kFloat64;

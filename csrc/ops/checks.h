@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <span>
+#include <string>
 
 #include "plan/view.h"
 
@@ -26,6 +27,8 @@ class Checks {
     TORCH_CHECK(false, function_, ": ", parts...);
   }
 
+  void present(Argument argument) const;
+
   // These accept an undefined tensor.
   void dense_on_device(Argument argument) const;
   void floating(Argument argument) const;
@@ -46,6 +49,8 @@ class Checks {
   const char* function_;
   Argument first_;
 };
+
+std::string dtype_name(at::ScalarType dtype);
 
 bool same_shape(c10::SymIntArrayRef a, c10::SymIntArrayRef b);
 

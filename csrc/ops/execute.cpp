@@ -11,7 +11,9 @@
 #endif
 
 #include "core/arithmetic.h"
+#include "core/log_prob.h"
 #include "core/norm.h"
+#include "core/softmax.h"
 #include "cpu/kernels.h"
 
 namespace fused_norm {
@@ -42,13 +44,14 @@ void run_on_cuda(const Op& op, c10::DeviceIndex index) {
 #ifdef FN_WITH_CUDA
   const c10::cuda::CUDAGuard guard(index);
   const Rows& rows = op.rows;
-  RowProblem problem{rows.count, rows.width, classify(rows), size_of(rows.dtype(0)), 0};
-  for (int slot = 0; slot < Op::kStreamedInputs; ++slot) problem.streams += rows.features.has(slot);
-  problem.general = std::none_of(std::begin(Op::kForms), std::end(Op::kForms) - 1,
-                                 [&](const Form& form) { return form.matches(rows.features); });
+  const bool general = std::none_of(Op::kForms, Op::kForms + kGeneralForm<Op>,
+                                    [&](const Form& form) { return form.matches(rows.features); });
+  const RowProblem problem = describe_problem(rows, Op::kStreamedInputs, general);
   const DeviceFacts& device = cuda::device_facts(index);
   PlanControl& control = plan_control();
-  const RowPlan& plan = control.last.emplace(plan_rows(problem, device, control.request));
+  PlanRequest request = control.request;
+  if (kGeneralForm<Op> == 0) request.access = Access::kMixed;  // all that is compiled for it
+  const RowPlan& plan = control.last.emplace(plan_rows(problem, device, request));
   cuda::launch_rows(cuda::row_kernel_for<Op>(plan, rows), plan, &op, rows.count, device,
                     c10::cuda::getCurrentCUDAStream(index).stream());
 #endif
@@ -65,6 +68,8 @@ void execute(Op& op, std::span<const int64_t> shape, const Operands& operands, c
   }
 }
 
+template void execute(Softmax&, std::span<const int64_t>, const Operands&, c10::Device);
+template void execute(LogProb&, std::span<const int64_t>, const Operands&, c10::Device);
 template void execute(Norm&, std::span<const int64_t>, const Operands&, c10::Device);
 
 std::string_view cpu_instruction_set() {

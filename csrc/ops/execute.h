@@ -8,6 +8,7 @@
 #include <span>
 #include <string_view>
 
+#include "plan/gemm_plan.h"
 #include "plan/layout.h"
 #include "plan/row_plan.h"
 
@@ -24,6 +25,8 @@ std::string_view cpu_instruction_set();
 struct PlanControl {
   PlanRequest request;
   std::optional<RowPlan> last;
+  GemmRequest gemm_request;
+  std::optional<GemmPlan> last_gemm;
 };
 PlanControl& plan_control();
 

@@ -1,16 +1,21 @@
 // The registered operators. Exported programs store these schemas, so an argument is only ever
 // added at the end, with a default.
 #include "ops/boxed.h"
+#include "ops/gemm_softmax.h"
+#include "ops/log_prob.h"
 #include "ops/norm.h"
+#include "ops/softmax.h"
 
 namespace fused_norm {
 namespace {
 
-#define FN_NORM_ARGUMENTS                                                                      \
-  "Tensor? weight, Tensor? bias, float? eps, SymInt[]? normalized_shape, bool centered, "      \
+#define FN_NORM_ARGUMENTS                                                                     \
+  "Tensor? weight, Tensor? bias, float? eps, SymInt[]? normalized_shape, bool centered, "     \
   "Tensor? input_bias=None, float skip_scale=1.0, bool strict=False, bool return_sum=False, " \
-  "bool return_stats=False, float weight_offset=0.0, bool round_before_weight=False, "         \
+  "bool return_stats=False, float weight_offset=0.0, bool round_before_weight=False, "        \
   "ScalarType? out_dtype=None"
+#define FN_SOFTMAX_OPTIONS \
+  "float scale=1.0, Tensor? bias=None, Tensor? mask=None, bool is_causal=False, bool log=False"
 
 // norm_ writes input and skip. norm_out writes `out`, its first argument. Each returns the other
 // outputs in order, padded with empty tensors: functionalisation accepts no list here.
@@ -79,7 +84,8 @@ struct WritingNorm {
     functional.out_dtype = targets[0].scalar_type();
     functional.return_sum |= kInPlace;
     torch::jit::Stack inner;
-    functional.for_each_argument([&](const char*, const auto& field) { inner.push_back(box(field)); });
+    functional.for_each_argument(
+        [&](const char*, const auto& field) { inner.push_back(box(field)); });
     static const auto norm = c10::Dispatcher::singleton().findSchemaOrThrow("fused_norm::norm", "");
     norm.callBoxed(inner);
     const Tensors outputs = pop_tensors(inner);
@@ -93,12 +99,23 @@ struct WritingNorm {
 TORCH_LIBRARY(fused_norm, library) {
   FunctionalOperator<NormCall>::define(library, "norm",
                                        "Tensor input, Tensor? skip, " FN_NORM_ARGUMENTS);
-  WritingNorm<true>::define(
-      library, "norm_",
-      "norm_(Tensor(a!) input, Tensor(b!) skip, " FN_NORM_ARGUMENTS ") -> (Tensor, Tensor)");
-  WritingNorm<false>::define(library, "norm_out",
-                             "norm_out(Tensor(a!) out, Tensor input, Tensor? skip, " FN_NORM_ARGUMENTS
-                             ") -> (Tensor, Tensor, Tensor)");
+  WritingNorm<true>::define(library, "norm_",
+                            "norm_(Tensor(a!) input, Tensor(b!) skip, " FN_NORM_ARGUMENTS
+                            ") -> (Tensor, Tensor)");
+  WritingNorm<false>::define(
+      library, "norm_out",
+      "norm_out(Tensor(a!) out, Tensor input, Tensor? skip, " FN_NORM_ARGUMENTS
+      ") -> (Tensor, Tensor, Tensor)");
+  FunctionalOperator<SoftmaxCall>::define(
+      library, "softmax", "Tensor input, int dim, " FN_SOFTMAX_OPTIONS ", ScalarType? dtype=None");
+  FunctionalOperator<GemmSoftmaxCall>::define(
+      library, "gemm_softmax",
+      "Tensor a, Tensor b, " FN_SOFTMAX_OPTIONS
+      ", ScalarType? out_dtype=None, bool return_stats=False");
+  FunctionalOperator<LogProbCall>::define(
+      library, "linear_log_prob",
+      "Tensor input, Tensor weight, Tensor target, Tensor? bias=None, float scale=1.0, int "
+      "ignore_index=-100, bool return_entropy=False");
 }
 
 }  // namespace fused_norm

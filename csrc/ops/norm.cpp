@@ -122,11 +122,13 @@ void launch(const NormCall& call, const Outputs& outputs) {
   Norm op;
   op.eps = Constant(epsilon(call));
   // However small, a positive eps keeps a row of zeros from becoming NaN.
-  if (op.eps.wide > 0) op.eps.narrow = std::max(op.eps.narrow, std::numeric_limits<float>::denorm_min());
+  if (op.eps.wide > 0)
+    op.eps.narrow = std::max(op.eps.narrow, std::numeric_limits<float>::denorm_min());
   op.inverse_width = Constant(1 / static_cast<double>(shape.back()));
   // PyTorch multiplies anything but a float64 tensor by a float32 scalar.
   const bool wide_skip = operands[Norm::kSkip].dtype == DType::kFloat64;
-  op.skip_scale = Constant(wide_skip || call.strict ? call.skip_scale : static_cast<float>(call.skip_scale));
+  op.skip_scale =
+      Constant(wide_skip || call.strict ? call.skip_scale : static_cast<float>(call.skip_scale));
   op.weight_offset = Constant(call.weight_offset == 0 ? -0.0 : call.weight_offset);  // w + -0 is w
   op.biased_dtype = dtype_of(biased_dtype(call));
   op.sum_dtype = dtype_of(sum_dtype(call));
@@ -188,11 +190,9 @@ Tensors NormCall::targets() const {
 }
 
 void NormCall::check() const {
-  TORCH_CHECK_TYPE(input.defined(), name(), ": input is None; it must be a Tensor");
-  TORCH_CHECK_TYPE(skip.defined() || (normalized_shape && !in_place), name(),
-                   ": skip is None; it must be a Tensor");
   TORCH_CHECK_TYPE(eps || !centered, name(), ": eps is None; it must be a number");
   const Checks checks(name(), {"input", input});
+  if (!normalized_shape || in_place) checks.present({"skip", skip});
   for (const Argument& argument : std::initializer_list<Argument>{{"input", input},
                                                                   {"skip", skip},
                                                                   {"weight", weight},
@@ -202,10 +202,9 @@ void NormCall::check() const {
     checks.floating(argument);
   }
   checks.floating("out_dtype", result_dtype(*this));
-  if (const at::Tensor& target = in_place ? input : out;
-      target.defined() && out_dtype && target.scalar_type() != *out_dtype) {
-    checks.fail("out has dtype ", c10::getDtypeNames(target.scalar_type()).first,
-                "; it must have out_dtype, ", c10::getDtypeNames(*out_dtype).first);
+  if (out.defined() && out_dtype && out.scalar_type() != *out_dtype) {
+    checks.fail("out has dtype ", dtype_name(out.scalar_type()), "; it must have out_dtype, ",
+                dtype_name(*out_dtype));
   }
   if (eps && !(*eps >= 0)) checks.fail("eps is ", *eps, "; it must be zero or positive");
   checks.finite("eps", eps.value_or(0));

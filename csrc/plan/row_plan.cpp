@@ -22,9 +22,15 @@ int64_t power_of_two_above(int64_t n) {
   return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(n)));
 }
 
-bool fits_in_registers(int64_t row_vectors, const DeviceFacts& device) {
-  const int warps = std::min(kMaxWarpsPerRow, device.max_cluster * kMaxWarpsPerBlock);
-  return row_vectors <= int64_t{warps} * kWarpSize * kMaxVectorsPerThread;
+int64_t most_threads(const DeviceFacts& device) {
+  return int64_t{kWarpSize} * std::min(kMaxWarpsPerRow, device.max_cluster * kMaxWarpsPerBlock);
+}
+
+bool fits_in_registers(Access access, const RowProblem& problem, const DeviceFacts& device) {
+  const int length = vector_length(access, problem.element_size);
+  const int vectors =
+      device.max_cluster > 1 ? most_vectors(length, problem.most_streams) : kMaxVectorsPerThread;
+  return problem.width <= most_threads(device) * vectors * length;
 }
 
 // Shapes a launch whose rows stay in registers. The thresholds were measured on an H100.
@@ -34,17 +40,21 @@ class ResidentPlanner {
       : access_(access),
         problem_(problem),
         device_(device),
-        row_vectors_(static_cast<int>(ceil_div(problem.width, vector_length(access, problem.element_size)))),
+        row_vectors_(
+            static_cast<int>(ceil_div(problem.width, vector_length(access, problem.element_size)))),
         // Above 512 threads a multiprocessor, issuing the instructions takes longer than waiting.
         latency_bound_(problem.rows <= device.multiprocessors * 512 / row_vectors_ ||
                        problem.rows * device.max_cluster <= device.multiprocessors) {}
 
   void shape(RowPlan& plan, const PlanRequest& request) const {
-    plan.vectors = request.vectors.value_or(latency_bound_ ? fewest_vectors() : cheapest_vectors());
+    const bool widest = threads_for(kMaxVectorsPerThread) > most_threads(device_);
+    const int usual = latency_bound_ ? fewest_vectors() : cheapest_vectors();
+    plan.vectors = request.vectors.value_or(widest ? 2 * kMaxVectorsPerThread : usual);
     const int threads = threads_for(plan.vectors);
     if (threads <= kWarpSize && request.cluster.value_or(1) == 1) {
       plan.threads = threads;
-      plan.rows_per_block = request.block.value_or(latency_bound_ ? kWarpSize : kSharedBlock) / threads;
+      plan.rows_per_block =
+          request.block.value_or(latency_bound_ ? kWarpSize : kSharedBlock) / threads;
     } else {
       const int warps = ceil_div(threads, kWarpSize);
       plan.cluster = request.cluster.value_or(
@@ -62,9 +72,9 @@ class ResidentPlanner {
   }
 
   int fewest_vectors() const {
-    const int most_threads = std::min(device_.max_cluster * 256, kMaxWarpsPerRow * kWarpSize);
+    const int limit = std::max(device_.max_cluster * 256, 512);
     int vectors = 1;
-    while (vectors < kMaxVectorsPerThread && threads_for(vectors) > std::max(most_threads, 512)) {
+    while (vectors < kMaxVectorsPerThread && threads_for(vectors) > limit) {
       vectors *= 2;
     }
     return vectors;
@@ -79,6 +89,7 @@ class ResidentPlanner {
     const double fixed = access_ == Access::kAligned ? 1.2 : 2.5;
     int best = kMaxVectorsPerThread;
     for (const int vectors : {3, 2}) {
+      if (vectors == 3 && access_ == Access::kShifted && problem_.element_size == 2) continue;
       const int threads = threads_for(vectors);
       if (threads > (vectors == 3 ? kWarpSize : 256)) continue;
       if (threads * (vectors + fixed) < threads_for(best) * (best + fixed)) best = vectors;
@@ -98,7 +109,8 @@ class ResidentPlanner {
   int warps_per_multiprocessor(int vectors) const {
     constexpr int kSchedulers = 4;
     constexpr int kRegistersPerScheduler = 16384;
-    const int registers = register_limit(false, access_ == Access::kAligned, vectors, problem_.general);
+    const int registers =
+        register_limit(false, access_ == Access::kAligned, vectors, problem_.general);
     return kRegistersPerScheduler / (registers * kWarpSize) * kSchedulers;
   }
 
@@ -110,10 +122,12 @@ class ResidentPlanner {
     double best_score = 0;
     for (int cluster = 1; cluster <= device_.max_cluster; ++cluster) {
       const int per_block = ceil_div(warps, cluster);
-      if (per_block < 4 || per_block > kMaxWarpsPerBlock || per_block * cluster > kMaxWarpsPerRow) continue;
+      if (per_block < 4 || per_block > kMaxWarpsPerBlock || per_block * cluster > kMaxWarpsPerRow)
+        continue;
       const int blocks = room / per_block;
       // Few blocks load and compute in step, and large clusters are hard to place.
-      const double score = 1.0 * blocks * warps / cluster * (1 - 0.3 / blocks) * (1 - 0.004 * cluster);
+      const double score =
+          1.0 * blocks * warps / cluster * (1 - 0.3 / blocks) * (1 - 0.007 * cluster);
       if (score > best_score) {
         best = cluster;
         best_score = score;
@@ -128,8 +142,9 @@ class ResidentPlanner {
     const int64_t warps = problem_.rows * plan.threads * plan.cluster / kWarpSize;
     // The next kernel's waiting blocks must not take the room that this one's still need.
     plan.early_trigger =
-        latency_bound_ || (plan.scope() != Scope::kWarp &&
-                           warps * 2 <= device_.multiprocessors * warps_per_multiprocessor(plan.vectors));
+        latency_bound_ ||
+        (plan.scope() != Scope::kWarp &&
+         warps * 2 <= device_.multiprocessors * warps_per_multiprocessor(plan.vectors));
     if (bytes <= kMiB) return;
     if (bytes <= 16 * kMiB) {
       // A wave or two: each row is asked for while the previous kernel drains.
@@ -158,13 +173,17 @@ void shape_streaming(RowPlan& plan, const RowProblem& problem, const DeviceFacts
   plan.cluster = request.cluster.value_or(
       static_cast<int>(std::clamp<int64_t>(wanted / plan.threads, 1, device.max_cluster)));
   if (plan.cluster > 1) plan.threads = std::max(plan.threads, kWarpSize);
-  if (plan.threads <= kWarpSize && plan.cluster == 1) plan.rows_per_block = kSharedBlock / plan.threads;
+  if (plan.threads <= kWarpSize && plan.cluster == 1)
+    plan.rows_per_block = kSharedBlock / plan.threads;
 }
 
-bool runs(const RowPlan& plan, const DeviceFacts& device) {
+bool runs(const RowPlan& plan, const RowProblem& problem, const DeviceFacts& device) {
   const auto power_of_two = [](int n) { return std::has_single_bit(static_cast<unsigned>(n)); };
   const int block = plan.threads * plan.rows_per_block;
-  return (power_of_two(plan.vectors) || plan.scope() == Scope::kWarp) && plan.vectors <= kMaxVectorsPerThread &&
+  return has_kernel(plan.vectors, plan.scope()) &&
+         (plan.vectors <= kMaxVectorsPerThread ||
+          plan.vectors == most_vectors(vector_length(plan.access, problem.element_size),
+                                       problem.most_streams)) &&
          plan.cluster <= device.max_cluster && block > 0 && block % kWarpSize == 0 &&
          block <= (plan.streaming ? kMaxStreamingThreads : kMaxThreadsPerBlock) &&
          plan.threads * plan.cluster <= kMaxWarpsPerRow * kWarpSize &&
@@ -179,7 +198,8 @@ Access classify(const Rows& rows) {
   Access access = Access::kAligned;
   auto address_bits = static_cast<uint64_t>(rows.width * size_of(dtype));
   for (int slot = 0; slot < kFirstStatistic; ++slot) {
-    if (!rows.features.has(slot)) continue;
+    // Every Io takes masks and indices in any layout.
+    if (!rows.features.has(slot) || rows.dtype(slot) == DType::kByte) continue;
     if (rows.dtype(slot) == DType::kFloat64) return Access::kDouble;
     if (rows.dtype(slot) != dtype || rows.column_step[slot] != size_of(dtype)) {
       access = Access::kMixed;
@@ -188,6 +208,14 @@ Access classify(const Rows& rows) {
     for (const uint32_t step : rows.operand[slot].step) address_bits |= step;
   }
   return std::max(access, address_bits % kVectorBytes == 0 ? Access::kAligned : Access::kShifted);
+}
+
+RowProblem describe_problem(const Rows& rows, int streams, bool general) {
+  RowProblem problem{rows.count, rows.width, classify(rows), size_of(rows.dtype(0)), 0, streams};
+  for (int slot = 0; slot < streams; ++slot) problem.streams += rows.features.has(slot) ? 1 : 0;
+  problem.across = rows.count > 1 && rows.operand[0].step[0] < rows.column_step[0];
+  problem.general = general;
+  return problem;
 }
 
 RowPlan plan_rows(const RowProblem& problem, const DeviceFacts& device,
@@ -200,18 +228,29 @@ RowPlan plan_rows(const RowProblem& problem, const DeviceFacts& device,
   plan.access = std::max(problem.access, request.access.value_or(problem.access));
   const int64_t row_vectors =
       ceil_div(problem.width, vector_length(plan.access, problem.element_size));
-  plan.streaming = request.streaming.value_or(plan.access == Access::kDouble ||
-                                              !fits_in_registers(row_vectors, device));
+  // Lanes that share a row across memory each touch a sector of their own. Few lanes to a row
+  // put neighbouring rows in a warp instead, as long as that still fills the device.
+  const int lanes_across = static_cast<int>(
+      std::max<int64_t>(kMaxVectorsPerThread,
+                        power_of_two_above(int64_t{device.multiprocessors} * 128 / problem.rows)));
+  const bool narrowed = problem.across && lanes_across <= kWarpSize / 2 &&
+                        row_vectors > int64_t{2} * lanes_across * kMaxVectorsPerThread;
+  plan.streaming = request.streaming.value_or(plan.access == Access::kDouble || narrowed ||
+                                              !fits_in_registers(plan.access, problem, device));
   if (plan.streaming) {
-    shape_streaming(plan, problem, device, request);
+    PlanRequest limits = request;
+    if (narrowed && !request.streaming) {
+      limits.block = lanes_across;
+      limits.cluster = 1;
+    }
+    shape_streaming(plan, problem, device, limits);
   } else {
     ResidentPlanner(plan.access, problem, device).shape(plan, request);
   }
   plan.prefetch_rows = request.prefetch_rows.value_or(plan.prefetch_rows);
-  plan.general = request.general.value_or(false);
   plan.early_trigger = request.early_trigger.value_or(plan.early_trigger);
-  plan.teams = request.teams.value_or(0);
-  if (!runs(plan, device)) throw std::invalid_argument("no kernel runs " + to_string(plan));
+  if (!runs(plan, problem, device))
+    throw std::invalid_argument("no kernel runs " + to_string(plan));
   return plan;
 }
 

@@ -37,13 +37,17 @@ struct RowProblem {
   Access access = Access::kAligned;
   int element_size = 0;  // of the first operand
   int streams = 1;       // operands that are read once per row
+  int most_streams = 1;  // that the operation can have
+  bool across = false;   // neighbouring rows are closer in memory than neighbouring columns
   bool general = false;  // no special form of the operation matches
 };
 
 struct DeviceFacts {
   int multiprocessors = 0;
-  bool hopper = false;  // the code that runs on it was compiled for sm_90 or later
-  int max_cluster = 1;  // blocks
+  bool hopper = false;              // the code that runs on it was compiled for sm_90 or later
+  int max_cluster = 1;              // blocks
+  bool warpgroup_products = false;  // and for sm_90a, which the fused GEMM kernels need
+  bool bfloat16_products = false;
 };
 
 struct RowPlan {
@@ -54,15 +58,30 @@ struct RowPlan {
   int cluster = 1;         // blocks per row
   int rows_per_block = 1;  // more than one only if a row fits in a warp
   int prefetch_rows = -1;  // how far ahead each row prefetches one into L2; negative for never
-  bool general = false;    // runs the form that fits anything, even where a faster one matches
   bool early_trigger = false;  // the next kernel may start before this one loads, not stores
-  int teams = 0;
 
   Scope scope() const {
     if (cluster > 1) return Scope::kCluster;
     return threads > kWarpSize ? Scope::kBlock : Scope::kWarp;
   }
 };
+
+// Eight vectors of four elements fit a thread where an operation streams one operand. They keep
+// the float32 logits of the largest vocabularies in registers.
+constexpr int most_vectors(int vector_length, int streamed_inputs) {
+  return vector_length == 4 && streamed_inputs == 1 ? 8 : kMaxVectorsPerThread;
+}
+
+// Three vectors a thread would leave a warp's span no whole branch of the reduction's tree.
+constexpr bool has_kernel(int vectors, Scope scope) {
+  return (vectors != 3 || scope == Scope::kWarp) && (vectors != 8 || scope == Scope::kCluster);
+}
+
+// Special forms are compiled only where they measured faster.
+constexpr bool has_special_forms(bool aligned, int vectors, Scope scope) {
+  if (vectors == 2 && scope == Scope::kCluster) return false;
+  return aligned || vectors >= 4 || (vectors == 2 && scope == Scope::kWarp);
+}
 
 // A thread's registers. Spills cost a fifth of the bandwidth; the occupancy that 80 take, little.
 constexpr int register_limit(bool streaming, bool aligned, int vectors, bool general) {
@@ -73,6 +92,9 @@ constexpr int register_limit(bool streaming, bool aligned, int vectors, bool gen
 // The cheapest access that serves every operand.
 Access classify(const Rows& rows);
 
+// The first `streams` operands are those that are read once per row.
+RowProblem describe_problem(const Rows& rows, int streams, bool general);
+
 // Tests and tuning runs fix parts of the plan; the rest is derived.
 struct PlanRequest {
   std::optional<Access> access;  // raised to the problem's own if that is more general
@@ -81,9 +103,7 @@ struct PlanRequest {
   std::optional<int> cluster;
   std::optional<int> block;  // threads, where rows share a block or stream
   std::optional<int> prefetch_rows;
-  std::optional<bool> general;
   std::optional<bool> early_trigger;
-  std::optional<int> teams;
 };
 
 // Throws std::invalid_argument if no kernel can run the problem as requested.

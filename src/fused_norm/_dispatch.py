@@ -40,7 +40,19 @@ def norm(*arguments: Any) -> Any:
         result = _C.norm(*arguments)
         if result is not None:
             return result
-    outputs = _norm_operator(arguments[0], arguments[1], NormArguments(*arguments[2:]))
+    return _unwrapped(_norm_operator(arguments[0], arguments[1], NormArguments(*arguments[2:])))
+
+
+def functional(name: str, *arguments: Any) -> Any:
+    """Runs an operator that writes to none of its arguments."""
+    if not is_dynamo_compiling():
+        result = getattr(_C, name)(*arguments)
+        if result is not None:
+            return result
+    return _unwrapped(getattr(torch.ops.fused_norm, name).default(*arguments))
+
+
+def _unwrapped(outputs: Sequence[Any]) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 

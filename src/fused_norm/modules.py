@@ -1,4 +1,4 @@
-"""Modules for the norm functions, with the state_dicts of `nn.LayerNorm` and `nn.RMSNorm`."""
+"""Modules, with the state_dicts of `nn.LayerNorm`, `nn.RMSNorm` and `nn.Linear`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fused_norm import norms
+from fused_norm import norms, softmaxes
 
 Device = torch.device | str | int | None
 
@@ -208,3 +208,30 @@ class SkipRMSNorm(_SkipNorm):
         affine = elementwise_affine
         parameters = {"weight": affine, "bias": affine and bias, "input_bias": input_bias}
         super().__init__(hidden_size, eps, parameters, device, dtype, options)
+
+
+class LinearSoftmax(nn.Linear):
+    """`softmax(nn.Linear(...)(input), -1)`, or its logarithm, through `gemm_softmax`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        log: bool = False,
+        out_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.log = log
+        self.out_dtype = out_dtype
+
+    def forward(self, input: Tensor) -> Any:
+        return softmaxes.gemm_softmax(
+            input, self.weight.T, bias=self.bias, log=self.log, out_dtype=self.out_dtype or input.dtype
+        )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, log={self.log}, out_dtype={self.out_dtype}"

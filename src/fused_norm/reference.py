@@ -1,6 +1,6 @@
 """The numerical contract, executable: float64 references and the error that a result may have."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -65,8 +65,7 @@ def norm(
     if strict:
         x = input.to(working) if input_bias is None else input.to(working) + input_bias.to(working)
         if skip is not None:
-            scale = torch.tensor(skip_scale, dtype=working).item()
-            x = (x.double() + skip.double() * scale).to(working)
+            x = x + skip.to(working) * skip_scale
         rounded, x = x.to(rounded.dtype), x.double()
     if eps is None:
         eps = 1e-5 if centered else torch.finfo(torch.promote_types(rounded.dtype, torch.float32)).eps
@@ -93,3 +92,82 @@ def norm(
         Expected(mean, round_off * x.abs().mean(-1, keepdim=True)),
         Expected(rstd, round_off * rstd),
     )
+
+
+class ExpectedSoftmax(NamedTuple):
+    result: Expected
+    maximum: Expected
+    log_sum_exp: Expected
+
+
+def softmax(
+    input: Tensor,
+    dim: int = -1,
+    *,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    is_causal: bool = False,
+    log: bool = False,
+    input_slack: Tensor | float = 0.0,
+) -> ExpectedSoftmax:
+    """`input_slack` is how far `input` may itself be from its exact value."""
+    round_off = ROUND_OFF * torch.finfo(torch.float32).eps
+    logits = input.double() * scale
+    exact = scale == 1 and bias is None
+    slack = abs(scale) * input_slack + logits.abs() * (0 if exact else round_off / 4)
+    if bias is not None:
+        logits, slack = logits + bias.double(), slack + round_off / 4 * bias.double().abs()
+    if is_causal:
+        mask = torch.ones(input.shape[-2:], dtype=torch.bool, device=input.device).tril() & (
+            True if mask is None else mask
+        )
+    if mask is not None:
+        logits = logits.masked_fill(~mask, -torch.inf)
+
+    maximum = logits.amax(dim, keepdim=True)
+    logs = logits.log_softmax(dim)
+    if mask is not None or bias is not None:
+        logs = logs.masked_fill(maximum == -torch.inf, -torch.inf)
+    slack = slack.masked_fill(logits.isinf(), 0)
+    shared_slack = (logs.exp() * slack).sum(dim, keepdim=True).nan_to_num(0) + round_off
+    slack = slack + shared_slack + round_off / 4 * logs.abs().nan_to_num(0, 0)
+    # float32 exponentials flush to zero near its smallest normal number.
+    flushed = 4 * torch.finfo(torch.float32).smallest_normal
+    return ExpectedSoftmax(
+        Expected(logs, slack) if log else Expected(logs.exp(), logs.exp() * slack + flushed),
+        Expected(maximum, slack.masked_fill(logits != maximum, 0).amax(dim, keepdim=True)),
+        Expected(logits.logsumexp(dim, keepdim=True), shared_slack + round_off * maximum.abs().nan_to_num(0, 0)),
+    )
+
+
+def product(a: Tensor, b: Tensor) -> Expected:
+    """`a @ b`, accumulated in float32 by tensor cores, which truncate."""
+    a, b = a.double(), b.double()
+    return Expected(a @ b, ROUND_OFF * torch.finfo(torch.float32).eps * (a.abs() @ b.abs()))
+
+
+def gemm_softmax(a: Tensor, b: Tensor, **options: Any) -> ExpectedSoftmax:
+    logits = product(a, b)
+    return softmax(logits.value, input_slack=logits.slack, **options)
+
+
+def linear_log_prob(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    scale: float = 1.0,
+    ignore_index: int = -100,
+) -> tuple[Expected, Expected]:
+    """The log-probabilities and the entropies."""
+    bias = None if bias is None else bias.double() * scale
+    logs, slack = gemm_softmax(input, weight.T, scale=scale, bias=bias, log=True).result
+    ignored = target == ignore_index
+    index = target.long().masked_fill(ignored, 0).unsqueeze(-1)
+    picked = (t.gather(-1, index).squeeze(-1).masked_fill(ignored, 0) for t in (logs, slack))
+    weights = logs.exp()
+    surprise = -logs.clamp(min=torch.finfo(logs.dtype).min)
+    entropy = Expected((weights * surprise).sum(-1), (weights * (1 + surprise) * slack).sum(-1))
+    return Expected(*picked), entropy

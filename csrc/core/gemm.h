@@ -1,0 +1,43 @@
+// A batch of matrix products whose rows are logits, as the fused GEMM kernels see it.
+#pragma once
+
+#include "core/log_prob.h"
+#include "core/rows.h"
+
+namespace fused_norm {
+
+struct Gemm {
+  enum Slot : int {
+    kA,  // [m, k]
+    kB,  // [n, k]
+    kResult,
+    kBias,
+    kMask,
+    kMaximum = kFirstStatistic,
+    kLogSumExp,
+  };
+
+  int m = 0;
+  int n = 0;
+  int k = 0;
+  // Logits are scale * product + bias_scale * bias.
+  float scale = 1;
+  float bias_scale = 1;
+  bool log = false;
+  bool causal = false;
+
+  // For linear_log_prob, in place of a result.
+  bool entropy = false;
+  const int64_t* targets = nullptr;
+  Partial* partials = nullptr;  // [slices, m]
+
+  // Each "row" of `batch` is the first row of one matrix; `row_step` leads to the others.
+  Rows batch;
+  int64_t row_step[kMaxOperands] = {};
+
+  FN_HOST_DEVICE bool has(int slot) const { return batch.features.has(slot); }
+  // Whether a or b runs along k in memory. If not, it runs along its other dimension.
+  FN_HOST_DEVICE bool k_major(int slot) const { return batch.column_step[slot] == 2; }
+};
+
+}  // namespace fused_norm

@@ -1,0 +1,115 @@
+// One token's log-probability and entropy, gathered from slices of the vocabulary.
+#pragma once
+
+#include <cfloat>
+
+#include "core/softmax.h"
+
+namespace fused_norm {
+
+// Of some of a token's logits x, with w = exp(x - shift_for(maximum)).
+struct alignas(16) Partial {
+  float maximum = kMinusInfinity;
+  float sum = 0;       // of w
+  float weighted = 0;  // the sum of w log w
+  float target = 0;    // the target's logit, or 0 if it is among the others
+
+  FN_KERNEL void merge(const Partial& other) {
+    const float joint = std::fmax(maximum, other.maximum);
+    const auto moved = [joint](Partial part) {
+      const float step = std::fmax(part.maximum - shift_for(joint), -FLT_MAX);
+      const float factor = std::exp(step);
+      part.weighted = factor * part.weighted + factor * step * part.sum;
+      part.sum *= factor;
+      return part;
+    };
+    const Partial a = moved(*this);
+    const Partial b = moved(other);
+    *this = {joint, a.sum + b.sum, a.weighted + b.weighted, a.target + b.target};
+  }
+};
+
+// From each slice's partials to the results.
+struct LogProbMerge {
+  const Partial* partials;  // [slices, tokens]
+  const int64_t* targets;
+  float* log_probs;
+  float* entropies;  // may be null
+  int64_t tokens;
+  int64_t slices;
+  int64_t vocabulary;
+  int64_t ignore_index;
+
+  FN_KERNEL Partial gather(int64_t token, int64_t first_slice, int64_t step) const {
+    Partial all;
+    for (int64_t slice = first_slice; slice < slices; slice += step)
+      all.merge(partials[slice * tokens + token]);
+    return all;
+  }
+
+  FN_KERNEL void finish(int64_t token, const Partial& all) const {
+    const float log_sum = std::log(divisor_for(all.sum, false));
+    const int64_t target = targets[token];
+    const bool valid = target >= 0 && target < vocabulary;
+    const float log_prob = valid ? (all.target - all.maximum) - log_sum : NAN;
+    log_probs[token] = target == ignore_index ? 0 : log_prob;
+    if (entropies != nullptr) entropies[token] = log_sum - all.weighted / all.sum;
+  }
+};
+
+// The row operation that reduces a slice of logits in memory to partials.
+struct LogProb : BareRowOperation {
+  enum Slot : int {
+    kLogits,
+    kBias,  // of the logits' dtype
+    kTarget = kFirstStatistic,
+    kPartial,
+  };
+  static constexpr int kStreamedInputs = 1;
+  static constexpr int kEntropy = kMaxOperands;
+  static constexpr Form kForms[] = {{bits_of(kLogits), bits_of(kLogits)}};
+
+  Constant scale;
+  int64_t first_column = 0;
+  Rows rows;
+
+  template <class Io, class Tile = typename Io::Tile>
+  FN_KERNEL Tile load(const Io& io) const {
+    Tile logits = io.read(io.request(kLogits));
+    if (io.has(kBias)) logits = logits + io.read(io.request_shared(kBias));
+    return logits * Tile(scale.as<typename Io::Real>());
+  }
+
+  template <class Row>
+  FN_KERNEL void run(Row& row) const {
+    using Real = typename Row::Real;
+    using Tile = typename Row::Tile;
+    // Rounded as the partial will hold it.
+    const auto maximum = static_cast<float>(row.reduce(Max{}, [](const Tile& x) { return x; }));
+    const Tile shift(shift_for(maximum));
+    const Real sum = row.reduce(Sum{}, [&](const Tile& x) { return Row::exp(x - shift); });
+    const auto weigh = [&](const Tile& x) {
+      return Row::exp(x - shift) * Row::at_least(x - shift, -FLT_MAX);
+    };
+    const Real weighted = row.has(kEntropy) ? row.reduce(Sum{}, weigh) : 0;
+    if (!row.leads()) return;
+
+    const int64_t column = *at<const int64_t>(kTarget, row) - first_column;
+    Real target = 0;
+    if (column >= 0 && column < rows.width) {
+      target = at<const Real>(kLogits, row)[column];
+      if (row.has(kBias)) target += at<const Real>(kBias, row)[column];
+      target *= scale.as<Real>();
+    }
+    *at<Partial>(kPartial, row) = {maximum, static_cast<float>(sum), static_cast<float>(weighted),
+                                   static_cast<float>(target)};
+  }
+
+ private:
+  template <class T, class Row>
+  FN_KERNEL T* at(int slot, const Row& row) const {
+    return reinterpret_cast<T*>(rows.address(slot, row.position()));
+  }
+};
+
+}  // namespace fused_norm

@@ -1,0 +1,129 @@
+// Softmax and log-softmax as a row operation; see norm.h for what that is.
+#pragma once
+
+#include <cmath>
+
+#include "core/reductions.h"
+#include "core/rows.h"
+
+namespace fused_norm {
+
+// What is subtracted from a row's logits before they are exponentiated. A row of only -inf then
+// sums to 0, and a NaN that the maximum passed over still reaches the sum.
+template <class Real>
+FN_KERNEL Real shift_for(Real maximum) {
+  return maximum == kMinusInfinity ? 0 : maximum;
+}
+
+// The sum to divide by. An empty row is all zeros where masks can empty one, and otherwise NaN,
+// as in torch.softmax.
+template <class Real>
+FN_KERNEL Real divisor_for(Real sum, bool masked) {
+  if (sum != 0) return sum;
+  return masked ? 1 : std::numeric_limits<Real>::quiet_NaN();
+}
+
+template <class Real>
+FN_KERNEL Real reported_maximum(Real maximum, Real sum) {
+  return sum != sum && maximum != -kMinusInfinity ? sum : maximum;
+}
+
+template <class Real>
+FN_KERNEL Real log_sum_exp(Real maximum, Real sum) {
+  return maximum == -kMinusInfinity ? maximum : shift_for(maximum) + std::log(sum);
+}
+
+// The parts of a row operation that one without affine parameters or a second output leaves out.
+struct BareRowOperation {
+  template <class Io>
+  FN_KERNEL void loaded(const Io&, const typename Io::Tile&) const {}
+  template <class Io>
+  FN_KERNEL int request_for_store(const Io&) const {
+    return 0;
+  }
+};
+
+struct Softmax : BareRowOperation {
+  enum Slot : int {
+    kInput,
+    kResult,
+    kBias,
+    kMask,
+    // Causal masking keeps what has kKey <= kQuery. Their addresses are indices, and never read.
+    kQuery,
+    kKey,
+    kMaximum = kFirstStatistic,
+    kLogSumExp,
+  };
+  enum Option : int {
+    kScales = kMaxOperands,  // set with any bias or mask too, which halves the forms
+    kLog,
+    kTransposedCausal,  // the columns do not run along the keys
+  };
+  static constexpr int kStreamedInputs = 1;
+
+  static constexpr Form kPlain{~0U, bits_of(kInput, kResult)};
+  static constexpr Form kForms[] = {
+      kPlain,
+      kPlain.with(kLog),
+      kPlain.with(kScales),
+      kPlain.with(kScales, kMask),
+      kPlain.with(kScales, kBias),
+      kPlain.with(kScales, kQuery, kKey),
+      {kPlain.set, kPlain.set},
+  };
+
+  Constant scale;
+  Rows rows;
+
+  // The logits.
+  template <class Io, class Tile = typename Io::Tile>
+  FN_KERNEL Tile load(const Io& io) const {
+    const auto input = io.request(kInput);
+    const auto bias = io.request_shared(kBias);
+    const auto mask = io.request_mask(kMask);
+    Tile logits = io.read(input);
+    if (io.has(kScales)) logits = logits * Tile(scale.as<typename Io::Real>());
+    if (io.has(kBias)) logits = logits + io.read(bias);
+    if (io.has(kMask)) logits = io.keep_where(logits, mask);
+    if (!io.has(kQuery)) return logits;
+
+    // Query minus key, in the row's first column.
+    const int64_t lead = rows.address(kQuery, io.position()) - rows.address(kKey, io.position());
+    if (!io.has(kTransposedCausal)) return io.keep_columns(logits, lead + 1, true);
+    const bool along_queries = rows.column_step[kQuery] != 0;
+    return io.keep_columns(logits, along_queries || lead >= 0 ? -lead : rows.width, false);
+  }
+
+  template <class Row>
+  FN_KERNEL void run(Row& row) const {
+    using Real = typename Row::Real;
+    using Tile = typename Row::Tile;
+    const Real maximum = row.reduce(Max{}, [](const Tile& x) { return x; });
+    const Real shift = shift_for(maximum);
+    const auto weigh = [shift](const Tile& x) { return Row::exp(x - Tile(shift)); };
+    const bool masked = row.has(kBias) || row.has(kMask) || row.has(kQuery);
+
+    Real sum = 0;
+    if (row.has(kLog)) {
+      sum = row.reduce(Sum{}, weigh);
+      const Real log_sum = std::log(divisor_for(sum, masked));
+      // The shift is negated so that this is not the subtraction above; see Measurement.
+      row.finish([&](const auto& io, const Tile& x, int) {
+        io.write(kResult, (Tile(Real{0} - shift) + x) - Tile(log_sum));
+      });
+    } else {
+      sum = row.reduce_and_keep(Sum{}, weigh);
+      const Real factor = 1 / divisor_for(sum, masked);
+      row.finish([&](const auto& io, const Tile& x, int) {
+        io.write(kResult, Row::kept(weigh, x) * Tile(factor));
+      });
+    }
+    if (row.has(kMaximum) && row.leads()) {
+      rows.put_statistic(kMaximum, row.position(), reported_maximum(maximum, sum));
+      rows.put_statistic(kLogSumExp, row.position(), log_sum_exp(maximum, sum));
+    }
+  }
+};
+
+}  // namespace fused_norm

@@ -1,0 +1,138 @@
+// Conversions between elements in memory and tiles of two SIMD vectors.
+#pragma once
+
+#include <ATen/cpu/vec/functional.h>
+#include <ATen/cpu/vec/vec.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <type_traits>
+
+#include "cpu/exponential.h"
+
+// Inlines all that it calls, and is itself compiled once.
+#define FN_OUT_OF_LINE [[gnu::flatten, gnu::noinline]]
+
+namespace fused_norm::cpu::CPU_CAPABILITY {
+
+template <class Real>
+using Tile = at::vec::VectorizedN<Real, 2>;
+
+// Conversions between a tile of Real and as many contiguous elements of T.
+template <class Real, class T>
+struct Codec {
+  static constexpr int kSize = Tile<Real>::size();
+  // Narrowing a double goes through float, as PyTorch's does.
+  using Via = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+  static Tile<Real> load(const T* source) {
+    if constexpr (std::is_same_v<T, Real>) {
+      return Tile<Real>::loadu(source);
+    } else if constexpr (std::is_same_v<Real, float>) {
+      Tile<float> tile;
+      at::vec::load_to_float(source, tile[0]);
+      at::vec::load_to_float(source + kSize / 2, tile[1]);
+      return tile;
+    } else {
+      std::array<Real, kSize> values;
+      for (int i = 0; i < kSize; ++i) values[i] = static_cast<Via>(source[i]);
+      return Tile<Real>::loadu(values.data());
+    }
+  }
+
+  static void store(T* target, const Tile<Real>& tile) {
+    if constexpr (std::is_same_v<T, Real>) {
+      tile.store(target);
+    } else if constexpr (std::is_same_v<Real, float>) {
+      at::vec::convert_from_float<T>(tile[0], tile[1]).store(target);
+    } else {
+      std::array<Real, kSize> values;
+      tile.store(values.data());
+      for (int i = 0; i < kSize; ++i) target[i] = static_cast<Via>(values[i]);
+    }
+  }
+
+  static Tile<Real> round(const Tile<Real>& tile) {
+    if constexpr (std::is_same_v<T, Real>) {
+      return tile;
+    } else if constexpr (std::is_same_v<Real, float>) {
+      const auto [low, high] =
+          at::vec::convert_to_float<T>(at::vec::convert_from_float<T>(tile[0], tile[1]));
+      return {low, high};
+    } else {
+      std::array<T, kSize> values;
+      store(values.data(), tile);
+      return load(values.data());
+    }
+  }
+};
+
+// A tile is the even columns and then the odd ones, which a shift and a mask get from a pair of
+// bfloat16. Rounding has no case for NaN: one made from bfloat16 operands has no low bits set.
+struct PairCodec {
+  using Packed = at::vec::Vectorized<at::BFloat16>;
+  static constexpr uint32_t kHigh = 0xffff0000;
+
+  static Tile<float> load(const at::BFloat16* source) {
+    const auto pairs = std::bit_cast<Words>(Packed::loadu(source));
+    return {std::bit_cast<Floats>(pairs << 16), std::bit_cast<Floats>(pairs & kHigh)};
+  }
+  static void store(at::BFloat16* target, const Tile<float>& tile) {
+    std::bit_cast<Packed>(nearest(tile[0]) >> 16 | (nearest(tile[1]) & kHigh)).store(target);
+  }
+  static Tile<float> round(const Tile<float>& tile) {
+    return {std::bit_cast<Floats>(nearest(tile[0]) & kHigh),
+            std::bit_cast<Floats>(nearest(tile[1]) & kHigh)};
+  }
+
+  // The nearest bfloat16, ties to even, in the high half of each word.
+  static Words nearest(const Floats& values) {
+    const auto bits = std::bit_cast<Words>(values);
+    return bits + 0x7fff + (bits >> 16 & 1);
+  }
+};
+
+template <class Real>
+struct ByteCodec {
+  static Tile<Real> load(const uint8_t* source) {
+    std::array<int32_t, Tile<Real>::size()> integers;
+    std::array<Real, Tile<Real>::size()> values;
+    std::copy_n(source, integers.size(), integers.begin());
+    std::copy_n(integers.begin(), integers.size(), values.begin());
+    return Tile<Real>::loadu(values.data());
+  }
+};
+
+// The vectors of T that a tile's elements fill. A tail moves as masked vectors if there are any.
+template <class Real, class T>
+inline constexpr int kWholeVectors = Tile<Real>::size() / at::vec::Vectorized<T>::size();
+
+// `count` elements that lie `step` bytes apart: a row's tail, or a strided operand.
+template <class Real, class Codec, class T>
+FN_OUT_OF_LINE Tile<Real> gather(const std::byte* source, int64_t step, int count) {
+  std::array<T, Tile<Real>::size()> values{};
+  if constexpr (kWholeVectors < Real, T >> 0) {
+    if (step == sizeof(T)) {
+      at::vec::VectorizedN<T, kWholeVectors<Real, T>>::loadu(source, count).store(values.data());
+      return Codec::load(values.data());
+    }
+  }
+  for (int i = 0; i < count; ++i) values[i] = *reinterpret_cast<const T*>(source + i * step);
+  return Codec::load(values.data());
+}
+
+template <class Real, class Codec, class T>
+FN_OUT_OF_LINE void scatter(std::byte* target, int64_t step, int count, Tile<Real> tile) {
+  std::array<T, Tile<Real>::size()> values;
+  Codec::store(values.data(), tile);
+  if constexpr (kWholeVectors < Real, T >> 0) {
+    if (step == sizeof(T)) {
+      return at::vec::VectorizedN<T, kWholeVectors<Real, T>>::loadu(values.data())
+          .store(target, count);
+    }
+  }
+  for (int i = 0; i < count; ++i) *reinterpret_cast<T*>(target + i * step) = values[i];
+}
+
+}  // namespace fused_norm::cpu::CPU_CAPABILITY

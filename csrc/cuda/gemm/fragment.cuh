@@ -1,0 +1,305 @@
+// A thread's part of a tile of the product, on its way to becoming probabilities.
+#pragma once
+
+#include <numbers>
+
+#include "core/gemm.h"
+#include "cuda/gemm/ptx.cuh"
+#include "cuda/tile.cuh"
+#include "plan/gemm_plan.h"
+
+namespace fused_norm::cuda {
+
+// Of some of a row's logits x, with w = exp(unit * (x - shift_for(maximum))).
+struct alignas(8) Totals {
+  float maximum = kMinusInfinity;
+  float sum = 0;  // of w
+};
+
+// A warp has 16 rows of the tile. Each of its threads holds two of them, 8 apart, and of every 8
+// columns the pair that its place among four neighbouring lanes gives it.
+// Without kOperands there is neither bias nor mask, whose loads cost registers.
+template <int kTile, bool kOperands>
+class Fragment {
+ public:
+  static constexpr int kBlocks = kTile / 8;
+  float values[kTile / 2];
+
+  FN_KERNEL Fragment(const Gemm& gemm, const Position& position, int warp_first_row)
+      : gemm_(gemm), position_(position), first_row_(warp_first_row) {
+    each([](float& x, int) { x = 0; });
+  }
+
+  static FN_KERNEL int lane() { return threadIdx.x % kWarpSize; }
+  FN_KERNEL int row(int half) const { return first_row_ + lane() / 4 + 8 * half; }
+  // Within the tile, and counted from this thread's first column.
+  static FN_KERNEL constexpr int column(int element) { return element / 4 * 8 + element % 2; }
+  static FN_KERNEL constexpr int half(int element) { return element / 2 % 2; }
+  static FN_KERNEL int first_column(int tile_first) { return tile_first + lane() % 4 * 2; }
+  FN_KERNEL bool exists() const { return first_row_ < gemm_.m; }
+  FN_KERNEL bool leads(int half) const { return lane() % 4 == 0 && row(half) < gemm_.m; }
+
+  // Logits are held divided by this. Where it can, the scale so joins the exponential's own factor.
+  FN_KERNEL float unit() const { return defers_scale() ? gemm_.scale : 1; }
+  FN_KERNEL float rate() const { return unit() * std::numbers::log2e_v<float>; }
+
+  // From products to logits: -inf where they are masked or outside the matrix.
+  FN_KERNEL void make_logits(int tile_first) {
+    if (!defers_scale()) each([&](float& x, int) { x *= gemm_.scale; });
+    if (has(Gemm::kBias)) add_bias(tile_first);
+    if (has(Gemm::kMask)) {
+      for_each_pair<uint8_t, uint16_t>(Gemm::kMask, tile_first,
+                                       [&](float& x, uint32_t pair, int i) {
+                                         if ((pair & 0xffU << 8 * i) == 0) x = kMinusInfinity;
+                                       });
+    }
+    if (tile_first + kTile > (gemm_.causal ? min(gemm_.n, first_row_ + 1) : gemm_.n)) {
+      int kept[2];
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        kept[h] = (gemm_.causal ? min(gemm_.n, row(h) + 1) : gemm_.n) - first_column(tile_first);
+      }
+      each([&](float& x, int e) { x = column(e) < kept[half(e)] ? x : kMinusInfinity; });
+    }
+  }
+
+  // Takes this thread's logits into its totals. Calls visit(x, element, w, log2 w) on the way, and
+  // before it rescale(half, factor, log2 factor) with what the sums so far are multiplied by.
+  template <class Rescale, class Visit>
+  FN_KERNEL void absorb(Totals (&totals)[2], Rescale rescale, Visit visit) {
+    float maxima[4] = {totals[0].maximum, values[1], totals[1].maximum, values[3]};
+    each([&](float& x, int e) { maxima[e % 4] = fmaxf(maxima[e % 4], x); });
+    const float c = rate();
+    float shifts[2];
+    float sums[4] = {};
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const float maximum = fmaxf(maxima[2 * h], maxima[2 * h + 1]);
+      shifts[h] = shift_for(maximum);
+      const float step = (totals[h].maximum - shifts[h]) * c;
+      const float factor = ptx::exp2(step);
+      rescale(h, factor, step);
+      sums[2 * h] = totals[h].sum * factor;
+      totals[h].maximum = maximum;
+    }
+    each([&](float& x, int e) {
+      const float exponent = (x - shifts[half(e)]) * c;
+      const float weight = ptx::exp2(exponent);
+      sums[e % 4] += weight;
+      visit(x, e, weight, exponent);
+    });
+    totals[0].sum = sums[0] + sums[1];
+    totals[1].sum = sums[2] + sums[3];
+  }
+  template <class Visit>
+  FN_KERNEL void absorb(Totals (&totals)[2], Visit visit) {
+    absorb(
+        totals, [](int, float, float) {}, visit);
+  }
+  FN_KERNEL void absorb(Totals (&totals)[2]) {
+    absorb(totals, [](float&, int, float, float) {});
+  }
+
+  // What weights relative to `part` are multiplied by to be relative to `maximum`.
+  FN_KERNEL float factor(const Totals& part, float maximum) const {
+    return ptx::exp2((part.maximum - shift_for(maximum)) * rate());
+  }
+  FN_KERNEL Totals merge(const Totals& a, const Totals& b) const {
+    const float maximum = fmaxf(a.maximum, b.maximum);
+    return {maximum, a.sum * factor(a, maximum) + b.sum * factor(b, maximum)};
+  }
+  // Over the four lanes that share a row.
+  FN_KERNEL Totals merge_lanes(Totals totals) const {
+#pragma unroll
+    for (int bit = 1; bit < 4; bit *= 2) {
+      totals = merge(totals, {__shfl_xor_sync(kAllLanes, totals.maximum, bit),
+                              __shfl_xor_sync(kAllLanes, totals.sum, bit)});
+    }
+    return totals;
+  }
+
+  FN_KERNEL float divisor(const Totals& whole_row) const {
+    return divisor_for(whole_row.sum, gemm_.causal || has(Gemm::kBias) || has(Gemm::kMask));
+  }
+
+  // From logits to the result.
+  FN_KERNEL void normalize(const Totals (&whole_rows)[2]) {
+    const float shifts[2] = {shift_for(whole_rows[0].maximum), shift_for(whole_rows[1].maximum)};
+    const float logs[2] = {-__log2f(divisor(whole_rows[0])), -__log2f(divisor(whole_rows[1]))};
+    if (gemm_.log) {
+      const float u = unit();
+      each([&](float& x, int e) {
+        x = fmaf(x - shifts[half(e)], u, logs[half(e)] * std::numbers::ln2_v<float>);
+      });
+    } else {
+      const float c = rate();
+      each([&](float& x, int e) { x = ptx::exp2(fmaf(x - shifts[half(e)], c, logs[half(e)])); });
+    }
+  }
+
+  FN_KERNEL void put_statistics(const Totals (&whole_rows)[2]) const {
+    if (!gemm_.has(Gemm::kMaximum)) return;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      if (!leads(h)) continue;
+      const float maximum = whole_rows[h].maximum * unit();
+      *address<float>(Gemm::kMaximum, row(h)) = reported_maximum(maximum, whole_rows[h].sum);
+      *address<float>(Gemm::kLogSumExp, row(h)) = log_sum_exp(maximum, whole_rows[h].sum);
+    }
+  }
+
+  // `staging` is this warp's. The result is contiguous.
+  FN_KERNEL void store(int tile_first, std::byte* staging) const {
+    visit_narrow(gemm_.batch.dtype(Gemm::kResult), [&]<class T>(T) {
+      if constexpr (sizeof(T) == 4) {
+        store_floats(tile_first);
+      } else {
+#pragma unroll
+        for (int box = 0; box < kTile / kBox; ++box) {
+          stage<T>(box, staging);
+          drain(tile_first + box * kBox, staging);
+        }
+      }
+    });
+  }
+
+  template <class Function>
+  FN_KERNEL void each(Function function) {
+#pragma unroll
+    for (int e = 0; e < kTile / 2; ++e) function(values[e], e);
+  }
+
+ private:
+  FN_KERNEL bool has(int slot) const {
+    return kOperands && gemm_.has(slot);
+  }
+
+  // Within bounds that keep rate() a normal number.
+  FN_KERNEL bool defers_scale() const {
+    return !has(Gemm::kBias) && gemm_.scale > 0x1p-60F && gemm_.scale < 0x1p60F;
+  }
+
+  template <class T>
+  FN_KERNEL T* address(int slot, int row) const {
+    return reinterpret_cast<T*>(gemm_.batch.address(slot, position_, row * gemm_.row_step[slot]));
+  }
+
+  FN_KERNEL void add_bias(int tile_first) {
+    visit_narrow(gemm_.batch.dtype(Gemm::kBias), [&]<class T>(T) {
+      using Element = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+      using Pair = std::conditional_t<sizeof(T) == 2, uint32_t, unsigned long long>;
+      for_each_pair<Element, Pair>(Gemm::kBias, tile_first, [&](float& x, Pair pair, int i) {
+        const auto word = static_cast<uint32_t>(uint64_t{pair} >> (sizeof(T) == 2 ? 0 : 32 * i));
+        x = fmaf(Packing<T>::unpack(word, i), gemm_.bias_scale, x);
+      });
+    });
+  }
+
+  // Calls use(x, pair, i), where x's element of the operand is the i-th of `pair`. Outside the
+  // matrix, that is the nearest element inside.
+  template <class Element, class Pair, class Use>
+  FN_KERNEL void for_each_pair(int slot, int tile_first, Use use) {
+    const int64_t step = gemm_.batch.column_step[slot];
+    const int first = ptx::pinned(first_column(tile_first));
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const auto* start = address<const std::byte>(slot, min(row(h), gemm_.m - 1));
+      const auto use_pair = [&](int block, Pair pair) {
+        use(values[4 * block + 2 * h], pair, 0);
+        use(values[4 * block + 2 * h + 1], pair, 1);
+      };
+      const bool aligned = reinterpret_cast<uintptr_t>(start) % sizeof(Pair) == 0;
+      if (step == sizeof(Element) && gemm_.n % 2 == 0 && __all_sync(kAllLanes, aligned)) {
+        const Pair* pairs = reinterpret_cast<const Pair*>(start) + first / 2;
+#pragma unroll
+        for (int block = 0; block < kBlocks; ++block) {
+          use_pair(block, 8 * block < gemm_.n - first ? __ldca(pairs + 4 * block) : Pair{});
+        }
+      } else {
+        const auto element = [&](int column) -> Pair {
+          return __ldca(
+              reinterpret_cast<const Element*>(start + min(first + column, gemm_.n - 1) * step));
+        };
+#pragma unroll
+        for (int block = 0; block < kBlocks; ++block) {
+          use_pair(block, element(8 * block) | element(8 * block + 1) << 8 * sizeof(Element));
+        }
+      }
+    }
+  }
+
+  FN_KERNEL void store_floats(int tile_first) const {
+    const int first = ptx::pinned(first_column(tile_first));
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      auto* start = reinterpret_cast<std::byte*>(address<float>(Gemm::kResult, row(h)) + first);
+      const int left = row(h) < gemm_.m ? gemm_.n - first : 0;
+      const auto bits = [&](int block, int i) {
+        return __float_as_uint(values[4 * block + 2 * h + i]);
+      };
+      if (gemm_.n % 2 == 0) {
+#pragma unroll
+        for (int block = 0; block < kBlocks; ++block) {
+          ptx::store(start + 32 * block, uint64_t{bits(block, 1)} << 32 | bits(block, 0),
+                     8 * block < left);
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < 2 * kBlocks; ++i) {
+          ptx::store(start + 32 * (i / 2) + 4 * (i % 2), bits(i / 2, i % 2),
+                     8 * (i / 2) + i % 2 < left);
+        }
+      }
+    }
+  }
+
+  // Rows of 64 elements, whose 16-byte pieces are permuted to spread a column over the banks.
+  static FN_KERNEL std::byte* piece(std::byte* staging, int row, int index) {
+    return staging + row * kBox * 2 + (index ^ row % 8) * 16;
+  }
+
+  template <class T>
+  FN_KERNEL void stage(int box, std::byte* staging) const {
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float* v = values + 32 * box + 8 * i;
+      ptx::store_matrices(piece(staging, lane() % 16, 2 * i + lane() / 16),
+                          {Packing<T>::pack(v), Packing<T>::pack(v + 2), Packing<T>::pack(v + 4),
+                           Packing<T>::pack(v + 6)});
+    }
+    __syncwarp();
+  }
+
+  FN_KERNEL void drain(int first, std::byte* staging) const {
+    const int64_t step = gemm_.row_step[Gemm::kResult];
+    const int rows = gemm_.m - first_row_;
+    std::byte* start = address<std::byte>(Gemm::kResult, first_row_) + 2 * int64_t{first};
+    if (gemm_.n % 8 == 0) [[likely]] {
+      const int index = lane() % 8;
+      start += lane() / 8 * step + index * 16;
+#pragma unroll
+      for (int i = 0; i < kWarpRows / 4; ++i) {
+        const int row = 4 * i + lane() / 8;
+        ptx::store16(start + 4 * i * step,
+                     *reinterpret_cast<const uint4*>(piece(staging, row, index)),
+                     row < rows && first + 8 * index < gemm_.n);
+      }
+      return;
+    }
+#pragma unroll 4
+    for (int row = 0; row < kWarpRows; ++row, start += step) {
+#pragma unroll
+      for (int column = lane(), i = 0; i < kBox / kWarpSize; ++i, column += kWarpSize) {
+        const auto* source = reinterpret_cast<const uint16_t*>(piece(staging, row, column / 8));
+        ptx::store(start + 2 * column, source[column % 8], row < rows && first + column < gemm_.n);
+      }
+    }
+  }
+
+  const Gemm& gemm_;
+  Position position_;
+  int first_row_;
+};
+
+}  // namespace fused_norm::cuda

@@ -1,0 +1,78 @@
+#include "cuda/gemm/launch.h"
+
+#include <array>
+#include <stdexcept>
+#include <string>
+
+#include "cuda/gemm/kernels.h"
+#include "cuda/launch.h"
+
+namespace fused_norm::cuda {
+namespace {
+
+// Through the runtime, so that the extension loads on a machine without a driver.
+auto* tensor_map_encoder() {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                         cudaEnableDefault, nullptr));
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+CUtensorMap tensor_map(const Gemm& gemm, int slot) {
+  const Rows& batch = gemm.batch;
+  const auto other = static_cast<cuuint64_t>(slot == Gemm::kA ? gemm.m : gemm.n);
+  const auto k = static_cast<cuuint64_t>(gemm.k);
+  const bool k_major = gemm.k_major(slot);
+  std::array<cuuint64_t, 5> sizes{k_major ? k : other, k_major ? other : k, batch.extent[0].size,
+                                  batch.extent[1].size,
+                                  batch.count / batch.extent[0].size / batch.extent[1].size};
+  std::array<cuuint64_t, 4> steps{
+      static_cast<cuuint64_t>(k_major ? gemm.row_step[slot] : batch.column_step[slot])};
+  for (int d = 0; d < kMaxRank; ++d) {
+    const uint32_t step = batch.operand[slot].step[d];
+    if (step == 0) sizes.at(2 + d) = 1;
+    steps.at(1 + d) = step == 0 ? 16 : step;
+  }
+  constexpr std::array<cuuint32_t, 5> kBoxSizes{kBox, kBox, 1, 1, 1};
+  constexpr std::array<cuuint32_t, 5> kEveryElement{1, 1, 1, 1, 1};
+
+  static auto* const encode = tensor_map_encoder();
+  CUtensorMap map{};
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), batch.operand[slot].data,
+             sizes.data(), steps.data(), kBoxSizes.data(), kEveryElement.data(),
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("fused_norm: cuTensorMapEncodeTiled failed with error " +
+                             std::to_string(status));
+  }
+  return map;
+}
+
+}  // namespace
+
+void launch_gemm(const Gemm& gemm, const GemmPlan& plan, const DeviceFacts& device,
+                 cudaStream_t stream) {
+  const void* kernel = gemm_kernel_for(plan, gemm.has(Gemm::kBias) || gemm.has(Gemm::kMask));
+  // This also gives a new thread the context that the driver call below needs.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes));
+  GemmArguments arguments{{tensor_map(gemm, Gemm::kA), tensor_map(gemm, Gemm::kB)}, plan, gemm};
+  const uint32_t blocks =
+      gemm.batch.count * plan.row_blocks(gemm.m) * plan.n_blocks * plan.k_blocks * plan.slices;
+  void* argument = &arguments;
+  launch(kernel,
+         {dim3(blocks), dim3(plan.groups * kGroupThreads + kWarpSize), dim3(plan.cluster()),
+          plan.shared_bytes(gemm.k)},
+         &argument, device, stream);
+}
+
+void launch_merge(const LogProbMerge& merge, const DeviceFacts& device, cudaStream_t stream) {
+  constexpr int kTokensPerBlock = 4;
+  void* argument = const_cast<LogProbMerge*>(&merge);
+  launch(merge_kernel(),
+         {dim3(ceil_div(merge.tokens, kTokensPerBlock)), dim3(kWarpSize, kTokensPerBlock)},
+         &argument, device, stream);
+}
+
+}  // namespace fused_norm::cuda

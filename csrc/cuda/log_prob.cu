@@ -1,0 +1,6 @@
+#include "core/log_prob.h"
+#include "cuda/kernels.cuh"
+
+namespace fused_norm::cuda {
+template const void* mixed_kernel<LogProb>(const RowPlan&);
+}  // namespace fused_norm::cuda

@@ -1,0 +1,234 @@
+#include "ops/product.h"
+
+#include <ATen/ops/bmm.h>
+#include <ATen/ops/mm.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#ifdef FN_WITH_CUDA
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include "cuda/gemm/launch.h"
+#include "cuda/launch.h"
+#endif
+
+#include "ops/execute.h"
+
+namespace fused_norm {
+namespace {
+
+constexpr int64_t kAlignedElements = 8;
+// An operand that the copy engine cannot address is copied first, if it is no larger than this.
+constexpr int64_t kMaxCopiedBytes = 32 << 20;
+
+DeviceFacts facts_of(c10::Device device) {
+#ifdef FN_WITH_CUDA
+  if (device.is_cuda()) {
+    const c10::cuda::CUDAGuard guard(device);
+    return cuda::device_facts(device.index());
+  }
+#endif
+  return {};
+}
+
+bool has_half_operands(const Product& product) {
+  return product.a.scalar_type() == product.b.scalar_type() && product.a.element_size() == 2;
+}
+
+at::Tensor new_aligned(at::IntArrayRef shape, at::ScalarType dtype, const at::Tensor& like) {
+  at::DimVector padded(shape);
+  padded.back() = ceil_div(padded.back(), kAlignedElements) * kAlignedElements;
+  return new_output(c10::fromIntArrayRefSlow(padded), dtype, like).narrow(-1, 0, shape.back());
+}
+
+// Whether the copy engine can address the tensor with `dim` as its contiguous dimension.
+bool is_addressable(const at::Tensor& tensor, int64_t dim) {
+  bool aligned = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+  for (int64_t d = -tensor.dim(); d < 0; ++d) {
+    const int64_t stride = tensor.stride(d);
+    if (tensor.size(d) == 1) continue;
+    aligned = aligned &&
+              (d == dim ? stride == 1 : stride % kAlignedElements == 0 && (stride > 0 || d < -2));
+  }
+  return aligned;
+}
+
+bool is_addressable(const at::Tensor& tensor) {
+  return is_addressable(tensor, -1) || is_addressable(tensor, -2);
+}
+
+at::Tensor without_repeats(at::Tensor tensor) {
+  for (int64_t d = 0; d < tensor.dim() - 2; ++d) {
+    if (tensor.stride(d) == 0) tensor = tensor.narrow(d, 0, 1);
+  }
+  return tensor;
+}
+
+int64_t bytes_to_copy(const at::Tensor& tensor) {
+  return is_addressable(tensor) ? 0 : static_cast<int64_t>(without_repeats(tensor).nbytes());
+}
+
+at::Tensor addressable(const at::Tensor& tensor) {
+  if (is_addressable(tensor)) return tensor;
+  if (tensor.stride(-2) < tensor.stride(-1) && tensor.stride(-2) > 0)
+    return addressable(tensor.mT()).mT();
+  const at::Tensor source = without_repeats(tensor);
+  return new_aligned(source.sizes(), source.scalar_type(), source).copy_(source);
+}
+
+// The first row of each of a tensor's matrices, and the step to the next row.
+class FirstRows {
+ public:
+  explicit FirstRows(const at::Tensor& tensor) : whole_(view_of(tensor)) {
+    const size_t rank = whole_.sizes.size();
+    for (size_t d = 0; d < rank; ++d) {
+      if (d + 2 == rank) continue;
+      sizes_.push_back(whole_.sizes[d]);
+      strides_.push_back(whole_.strides[d]);
+    }
+  }
+
+  View view() const {
+    return {whole_.data,
+            whole_.dtype,
+            {sizes_.data(), sizes_.size()},
+            {strides_.data(), strides_.size()}};
+  }
+  int64_t row_step() const { return whole_.step_from_back(1); }
+
+ private:
+  View whole_;
+  at::DimVector sizes_;
+  at::DimVector strides_;
+};
+
+// Records which way a or b runs in memory. Its dimension `k_dim` is that of k.
+void describe_factor(Gemm& gemm, int slot, const at::Tensor& tensor, int64_t k_dim) {
+  const bool k_major = is_addressable(tensor, k_dim);
+  const int64_t strided = (k_dim == -1) == k_major ? -2 : -1;
+  const int64_t step = 2 * (tensor.size(strided) == 1 ? kAlignedElements : tensor.stride(strided));
+  gemm.batch.column_step[slot] = k_major ? 2 : step;
+  gemm.row_step[slot] = k_major ? step : 2;
+}
+
+}  // namespace
+
+at::ScalarType logits_dtype(const Product& product) {
+  const auto wide = [](const at::Tensor& t) {
+    return t.defined() && t.scalar_type() == at::kDouble;
+  };
+  return wide(product.a) || wide(product.b) || wide(product.options.bias) ||
+                 wide(product.outputs.result)
+             ? at::kDouble
+             : at::kFloat;
+}
+
+bool widens_operands(const Product& product) {
+  const at::ScalarType dtype = logits_dtype(product);
+  if (product.a.scalar_type() == dtype && product.b.scalar_type() == dtype) return false;
+  return !product.a.is_cuda() || !has_half_operands(product) || dtype == at::kDouble ||
+         (product.a.scalar_type() == at::kBFloat16 &&
+          !facts_of(product.a.device()).bfloat16_products);
+}
+
+GemmPlan plan_product(const Product& product, int64_t batch) {
+  const auto& [a, b, options, outputs] = product;
+  const DeviceFacts device = facts_of(a.device());
+  GemmProblem problem{batch, a.size(-2), b.size(-1), a.size(-1)};
+  problem.log_prob = !outputs.result.defined();
+  problem.fusable =
+      device.warpgroup_products && has_half_operands(product) &&
+      logits_dtype(product) == at::kFloat &&
+      bytes_to_copy(a) + bytes_to_copy(b) <= kMaxCopiedBytes * (problem.log_prob ? 1 : 8);
+  PlanControl& control = plan_control();
+  return control.last_gemm.emplace(plan_gemm(problem, device, control.gemm_request));
+}
+
+void multiply_into(const at::Tensor& logits, const Product& product) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const at::ScalarType dtype = logits.scalar_type();
+  const bool widens = widens_operands(product);
+  at::Tensor a = widens ? without_repeats(product.a).to(dtype) : product.a;
+  at::Tensor b = widens ? without_repeats(product.b).to(dtype) : product.b;
+  const int64_t m = a.size(-2);
+  const int64_t n = b.size(-1);
+  const int64_t k = a.size(-1);
+  if (k == 0) {
+    logits.zero_();
+  } else if (logits.numel() == m * n) {
+    at::Tensor out = logits.view({m, n});
+    a = a.view({m, k});
+    b = b.view({k, n});
+    a.scalar_type() == dtype ? at::mm_out(out, a, b) : at::mm_out(out, a, b, dtype);
+  } else {
+    const auto stacked = [&](const at::Tensor& t) {
+      at::DimVector shape(logits.sizes());
+      std::copy(t.sizes().end() - 2, t.sizes().end(), shape.end() - 2);
+      // A copy, where one is needed, keeps the order in memory.
+      const bool transposed = t.stride(-2) < t.stride(-1);
+      return transposed ? t.expand(shape).mT().flatten(0, -3).mT() : t.expand(shape).flatten(0, -3);
+    };
+    at::Tensor out = logits.view({-1, m, n});
+    a.scalar_type() == dtype ? at::bmm_out(out, stacked(a), stacked(b))
+                             : at::bmm_out(out, stacked(a), stacked(b), dtype);
+  }
+}
+
+at::Tensor new_workspace(at::IntArrayRef shape, const Product& product) {
+  // The CPU's batched product would copy a result with gaps between its rows.
+  if (product.a.is_cpu())
+    return new_output(c10::fromIntArrayRefSlow(shape), logits_dtype(product), product.a);
+  return new_aligned(shape, logits_dtype(product), product.a);
+}
+
+void run_fused(Product product, const GemmPlan& plan, Gemm gemm) {
+#ifdef FN_WITH_CUDA
+  auto& [a, b, options, outputs] = product;
+  const c10::cuda::CUDAGuard guard(a.device());
+  a = addressable(a);
+  b = addressable(b);
+  gemm.m = static_cast<int>(a.size(-2));
+  gemm.n = static_cast<int>(b.size(-1));
+  gemm.k = static_cast<int>(a.size(-1));
+  gemm.scale = static_cast<float>(options.scale);
+  gemm.log = options.log;
+  gemm.causal = options.is_causal;
+
+  const std::array<std::pair<int, FirstRows>, 7> tensors{
+      {{Gemm::kA, FirstRows(a)},
+       {Gemm::kB, FirstRows(b)},
+       {Gemm::kResult, FirstRows(outputs.result)},
+       {Gemm::kBias, FirstRows(options.bias)},
+       {Gemm::kMask, FirstRows(options.mask)},
+       {Gemm::kMaximum, FirstRows(outputs.maximum)},
+       {Gemm::kLogSumExp, FirstRows(outputs.log_sum_exp)}}};
+  Operands operands;
+  for (const auto& [slot, rows] : tensors) {
+    operands[slot] = rows.view();
+    gemm.row_step[slot] = rows.row_step();
+  }
+  const RowBatches batches(operands[outputs.result.defined() ? Gemm::kResult : Gemm::kB].sizes,
+                           operands);
+  for (int64_t batch = 0; batch < batches.size(); ++batch) {
+    batches.describe(batch, gemm.batch);
+    describe_factor(gemm, Gemm::kA, a, -1);
+    describe_factor(gemm, Gemm::kB, b, -2);
+    cuda::launch_gemm(gemm, plan, cuda::device_facts(a.get_device()),
+                      c10::cuda::getCurrentCUDAStream());
+  }
+#endif
+}
+
+void run_merge(const LogProbMerge& merge, c10::Device device) {
+#ifdef FN_WITH_CUDA
+  if (device.is_cuda()) {
+    const c10::cuda::CUDAGuard guard(device);
+    return cuda::launch_merge(merge, cuda::device_facts(device.index()),
+                              c10::cuda::getCurrentCUDAStream());
+  }
+#endif
+  for (int64_t token = 0; token < merge.tokens; ++token)
+    merge.finish(token, merge.gather(token, 0, 1));
+}
+
+}  // namespace fused_norm

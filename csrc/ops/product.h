@@ -1,0 +1,40 @@
+// What gemm_softmax and linear_log_prob share: planning a product, and the two ways to compute it.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "core/gemm.h"
+#include "ops/softmax.h"
+#include "plan/gemm_plan.h"
+
+namespace fused_norm {
+
+// softmax(a @ b) for a [..., m, k] and b [..., k, n], which broadcast to the result's batch.
+struct Product {
+  at::Tensor a;
+  at::Tensor b;
+  SoftmaxOptions options;
+  SoftmaxOutputs outputs;
+};
+
+// The dtype in which a @ b is accumulated: float32 or float64.
+at::ScalarType logits_dtype(const Product& product);
+
+// Whether `multiply_into` first converts a and b to logits_dtype.
+bool widens_operands(const Product& product);
+
+// `batch` counts the matrices. Without a result in `product`, the plan is for linear_log_prob.
+GemmPlan plan_product(const Product& product, int64_t batch);
+
+// logits = a @ b, through ATen, with no rounding to half precision.
+void multiply_into(const at::Tensor& logits, const Product& product);
+
+// Room for logits of this shape, with rows aligned as cuBLAS's fastest kernels need.
+at::Tensor new_workspace(at::IntArrayRef shape, const Product& product);
+
+// Runs a plan that needs no workspace. `gemm` holds what is particular to linear_log_prob.
+void run_fused(Product product, const GemmPlan& plan, Gemm gemm);
+
+void run_merge(const LogProbMerge& merge, c10::Device device);
+
+}  // namespace fused_norm

@@ -1,0 +1,61 @@
+// softmax and log_softmax at the ATen level.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+#include "ops/checks.h"
+#include "ops/outputs.h"
+
+namespace fused_norm {
+
+// What turns an input, or a product, into logits, and those into the result.
+struct SoftmaxOptions {
+  double scale = 1;
+  at::Tensor bias;
+  at::Tensor mask;
+  bool is_causal = false;
+  bool log = false;
+
+  // In the order of the operators' schemas.
+  template <class Visit>
+  void for_each_option(Visit&& visit) {
+    visit("scale", scale);
+    visit("bias", bias);
+    visit("mask", mask);
+    visit("is_causal", is_causal);
+    visit("log", log);
+  }
+
+  void check(const Checks& checks, c10::SymIntArrayRef shape, const char* meaning) const;
+};
+
+struct SoftmaxOutputs {
+  at::Tensor result;
+  at::Tensor maximum;  // these two may be undefined
+  at::Tensor log_sum_exp;
+};
+
+// Unchecked. `input` is not empty, and its rows are those from `first_query` on of a causal mask.
+void run_softmax(const at::Tensor& input, int64_t dim, const SoftmaxOptions& options,
+                 const SoftmaxOutputs& outputs, int64_t first_query = 0);
+
+struct SoftmaxCall : SoftmaxOptions {
+  at::Tensor input;
+  int64_t dim = -1;
+  std::optional<at::ScalarType> dtype;
+
+  template <class Visit>
+  void for_each_argument(Visit&& visit) {
+    visit("input", input);
+    visit("dim", dim);
+    for_each_option(visit);
+    visit("dtype", dtype);
+  }
+
+  const char* name() const { return log ? "log_softmax" : "softmax"; }
+  Tensors run() const;
+};
+
+}  // namespace fused_norm

@@ -1,0 +1,99 @@
+// Chooses how a product and its softmax are computed.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "core/arithmetic.h"
+#include "plan/row_plan.h"
+
+namespace fused_norm {
+
+// Operands reach shared memory in boxes of 64 x 64 half-precision elements. A group of four warps
+// multiplies one box of `a`, 64 rows, by a tile of `b`.
+inline constexpr int kBox = 64;
+inline constexpr int kBoxBytes = kBox * kBox * 2;
+inline constexpr int kGroupThreads = 128;
+inline constexpr int kWarpRows = 16;
+inline constexpr int kStagingBytes = kWarpRows * kBox * 2;  // a warp's, on the way to the result
+inline constexpr int kMaxStages = 8;
+inline constexpr int kBarrierBytes = (2 * kMaxStages + 1) * 8;
+inline constexpr int kMaxSharedBytes = 227 * 1024;
+
+enum class GemmKind : uint8_t {
+  kWorkspace,  // cuBLAS or the CPU's BLAS into a bounded float32 workspace, then the row kernel
+  kOnce,       // a row's logits stay in the registers of a block or a cluster
+  kTwice,      // the product is computed for the statistics, and again for the result
+  kSweep,      // statistics alone, for linear_log_prob
+};
+
+struct GemmProblem {
+  int64_t batch = 1;
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  bool fusable = false;  // half-precision operands, on a device that runs the fused kernels
+  bool log_prob = false;
+};
+
+struct GemmPlan {
+  GemmKind kind = GemmKind::kWorkspace;
+  int tile = 128;  // columns
+  int groups = 2;  // per block
+  int stages = 1;
+  // Blocks of a cluster that divide n, that divide k, and that share b for different rows.
+  int n_blocks = 1;
+  int k_blocks = 1;
+  int m_blocks = 1;
+  int slices = 1;  // kSweep: parts of n, each with blocks of its own
+  int band = 1;    // kSweep: row blocks that run together, so that their `a` stays in L2
+  int64_t workspace_bytes = 0;
+
+  FN_HOST_DEVICE int rows() const { return groups * kBox; }
+  FN_HOST_DEVICE int cluster() const { return n_blocks * k_blocks * m_blocks; }
+  FN_HOST_DEVICE int warps() const { return groups * kGroupThreads / kWarpSize; }
+  FN_HOST_DEVICE int row_blocks(int m) const { return ceil_div(m, rows() * m_blocks) * m_blocks; }
+
+  // Shared memory holds all of `a` (kTwice), the stages, the staging area (kTwice), and last the
+  // barriers. After its product, kOnce lays partial sums, staging and statistics over the stages.
+  FN_HOST_DEVICE int resident_bytes(int k) const {
+    return kind == GemmKind::kTwice ? groups * ceil_div(k, kBox) * kBoxBytes : 0;
+  }
+  FN_HOST_DEVICE int stage_bytes() const {
+    return ((kind == GemmKind::kTwice ? 0 : groups) + tile / kBox) * kBoxBytes;
+  }
+  FN_HOST_DEVICE int staging_offset(int k) const {
+    if (kind != GemmKind::kOnce) return resident_bytes(k) + stages * stage_bytes();
+    return k_blocks > 1 ? rows() * tile * 4 : 0;
+  }
+  FN_HOST_DEVICE int statistics_offset(int k) const {
+    return staging_offset(k) + (kind == GemmKind::kSweep ? 0 : warps() * kStagingBytes);
+  }
+  FN_HOST_DEVICE int barriers_offset(int k) const {
+    const int end = statistics_offset(k) + (kind == GemmKind::kOnce ? rows() * 8 : 0);
+    return end > stages * stage_bytes() ? end : stages * stage_bytes();
+  }
+  int shared_bytes(int k) const { return barriers_offset(k) + kBarrierBytes; }
+};
+
+// Tests and tuning runs fix parts of the plan; the rest is derived.
+struct GemmRequest {
+  std::optional<GemmKind> kind;
+  std::optional<int> tile;
+  std::optional<int> groups;
+  std::optional<int> stages;
+  std::optional<int> k_blocks;
+  std::optional<int> m_blocks;
+  std::optional<int> slices;
+  std::optional<int> band;
+  std::optional<int64_t> workspace_bytes;
+};
+
+// Throws std::invalid_argument if no kernel can run the problem as requested.
+GemmPlan plan_gemm(const GemmProblem& problem, const DeviceFacts& device,
+                   const GemmRequest& request);
+
+std::string to_string(const GemmPlan& plan);
+
+}  // namespace fused_norm

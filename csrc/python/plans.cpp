@@ -1,0 +1,81 @@
+#include "python/plans.h"
+
+#include <pybind11/stl.h>
+
+#include "ops/execute.h"
+
+namespace fused_norm {
+
+namespace py = pybind11;
+
+void bind_row_plans(py::module_& module) {
+  py::enum_<Access>(module, "Access")
+      .value("aligned", Access::kAligned)
+      .value("shifted", Access::kShifted)
+      .value("mixed", Access::kMixed)
+      .value("double", Access::kDouble);
+  py::class_<RowPlan>(module, "RowPlan")
+      .def_readonly("access", &RowPlan::access)
+      .def_readonly("streaming", &RowPlan::streaming)
+      .def_readonly("vectors", &RowPlan::vectors)
+      .def_readonly("threads", &RowPlan::threads)
+      .def_readonly("cluster", &RowPlan::cluster)
+      .def_readonly("rows_per_block", &RowPlan::rows_per_block)
+      .def("__repr__", [](const RowPlan& plan) { return to_string(plan); });
+  py::class_<PlanRequest>(module, "PlanRequest")
+      .def(py::init<>())
+      .def_readwrite("access", &PlanRequest::access)
+      .def_readwrite("streaming", &PlanRequest::streaming)
+      .def_readwrite("vectors", &PlanRequest::vectors)
+      .def_readwrite("cluster", &PlanRequest::cluster)
+      .def_readwrite("block", &PlanRequest::block)
+      .def_readwrite("prefetch_rows", &PlanRequest::prefetch_rows)
+      .def_readwrite("early_trigger", &PlanRequest::early_trigger);
+
+  module.def(
+      "plan_rows",
+      [](int64_t rows, int64_t width, Access access, int element_size, int streams,
+         int multiprocessors, int max_cluster) {
+        return plan_rows({rows, width, access, element_size, streams, streams},
+                         {multiprocessors, max_cluster > 1, max_cluster}, {});
+      },
+      py::arg("rows"), py::arg("width"), py::arg("access"), py::arg("element_size"),
+      py::arg("streams"), py::arg("multiprocessors"), py::arg("max_cluster"));
+  module.def("request_plan", [](const PlanRequest& request) { plan_control().request = request; });
+  module.def("last_plan", [] { return plan_control().last; });
+}
+
+void bind_gemm_plans(py::module_& module) {
+  py::enum_<GemmKind>(module, "GemmKind")
+      .value("workspace", GemmKind::kWorkspace)
+      .value("once", GemmKind::kOnce)
+      .value("twice", GemmKind::kTwice)
+      .value("sweep", GemmKind::kSweep);
+  py::class_<GemmPlan>(module, "GemmPlan")
+      .def_readonly("kind", &GemmPlan::kind)
+      .def("__repr__", [](const GemmPlan& plan) { return to_string(plan); });
+  py::class_<GemmRequest>(module, "GemmRequest")
+      .def(py::init<>())
+      .def_readwrite("kind", &GemmRequest::kind)
+      .def_readwrite("tile", &GemmRequest::tile)
+      .def_readwrite("groups", &GemmRequest::groups)
+      .def_readwrite("stages", &GemmRequest::stages)
+      .def_readwrite("k_blocks", &GemmRequest::k_blocks)
+      .def_readwrite("m_blocks", &GemmRequest::m_blocks)
+      .def_readwrite("slices", &GemmRequest::slices)
+      .def_readwrite("band", &GemmRequest::band)
+      .def_readwrite("workspace_bytes", &GemmRequest::workspace_bytes);
+
+  module.def(
+      "plan_gemm",
+      [](int64_t batch, int64_t m, int64_t n, int64_t k, bool log_prob, int multiprocessors) {
+        return plan_gemm({batch, m, n, k, true, log_prob}, {multiprocessors, true, 16, true}, {});
+      },
+      py::arg("batch"), py::arg("m"), py::arg("n"), py::arg("k"), py::arg("log_prob"),
+      py::arg("multiprocessors"));
+  module.def("request_gemm_plan",
+             [](const GemmRequest& request) { plan_control().gemm_request = request; });
+  module.def("last_gemm_plan", [] { return plan_control().last_gemm; });
+}
+
+}  // namespace fused_norm

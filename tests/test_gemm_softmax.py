@@ -1,0 +1,207 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import DTYPES, assert_same_bits, check_gemm, draw_tensor, forced_gemm_plan, refused
+
+import fused_norm
+
+bf16, f16, f32 = torch.bfloat16, torch.float16, torch.float32
+
+# Each plan, with (m, n, k) that end early, on a boundary and just after one.
+PLANS = [
+    ({"kind": "workspace"}, [(5, 10, 3), (130, 300, 72)]),
+    ({"kind": "workspace", "workspace_bytes": 200_000}, [(5, 10, 3), (300, 257, 40)]),
+    ({"kind": "once", "tile": 64, "k_blocks": 1}, [(1, 1, 1), (64, 64, 64), (130, 200, 650)]),
+    ({"kind": "once", "tile": 128, "k_blocks": 1}, [(17, 81, 24), (128, 128, 128), (129, 1000, 200)]),
+    ({"kind": "once", "tile": 256, "k_blocks": 1}, [(70, 255, 72), (200, 520, 400)]),
+    ({"kind": "once", "tile": 64, "k_blocks": 8}, [(33, 60, 1000), (128, 64, 512)]),
+    ({"kind": "once", "tile": 128, "k_blocks": 2}, [(140, 386, 200)]),
+    ({"kind": "once", "tile": 256, "k_blocks": 3}, [(128, 304, 520)]),
+    ({"kind": "twice", "groups": 1}, [(3, 7, 5), (65, 640, 256)]),
+    ({"kind": "twice", "groups": 2}, [(128, 128, 64), (300, 1027, 80)]),
+    ({"kind": "twice", "groups": 4}, [(520, 650, 128)]),
+]
+every_plan = pytest.mark.parametrize(("plan", "shapes"), PLANS, ids=[str(list(p.values())) for p, _ in PLANS])
+
+
+def factors(m, n, k, dtype, device, batch=()):
+    a, b = torch.randn(*batch, m, k, device=device), torch.randn(*batch, k, n, device=device)
+    return a.to(dtype), (b * 3 / max(k, 1) ** 0.5).to(dtype)
+
+
+def transposed(tensor):
+    return tensor.mT.contiguous().mT
+
+
+@every_plan
+@pytest.mark.parametrize("dtype", [f16, bf16], ids=str)
+def test_layouts(device, dtype, plan, shapes):
+    for shape in shapes:
+        a, b = factors(*shape, dtype, device, (2,))
+        with forced_gemm_plan(device, **plan):
+            for left in (a, transposed(a)):
+                for right in (b, transposed(b)):
+                    check_gemm(left, right)
+
+
+@every_plan
+def test_options(device, plan, shapes):
+    for m, n, k in shapes:
+        a, b = factors(m, n, k, bf16, device, (2, 3))
+        bias = torch.randn(2, 1, m, n, device=device)
+        mask = torch.rand(3, m, n, device=device) < 0.7
+        mask[1, m // 2] = False
+        for options in [
+            {"scale": 0.3, "log": True},
+            {"scale": -2.0, "out_dtype": f32},
+            {"scale": 0.0, "out_dtype": f16},
+            {"is_causal": True, "scale": 0.5},
+            {"bias": bias, "log": True, "out_dtype": f32},
+            {"bias": bias[0, 0, 0].bfloat16(), "scale": 0.7},
+            {"bias": transposed(bias.half()), "mask": mask[0, :, :1]},
+            {"mask": mask, "log": True},
+            {"mask": mask[:, :1], "is_causal": True, "bias": bias[..., :1]},
+        ]:
+            with forced_gemm_plan(device, **plan):
+                check_gemm(a, b[:, :1], **options)
+
+
+@every_plan
+def test_nan_stays_in_its_row_and_huge_biases_are_harmless(device, plan, shapes):
+    m, n, k = shapes[-1]
+    a, b = factors(m, n, k, bf16, device)
+    a[1, 0] = math.nan
+    bias = torch.zeros(m, n, device=device)
+    bias[2], bias[3, 1:], bias[4, 0] = torch.finfo(f32).min, -math.inf, math.inf
+    with forced_gemm_plan(device, **plan):
+        result = fused_norm.gemm_softmax(a, b, bias=bias)
+        check_gemm(a, b)
+    assert result.isnan().all(1).nonzero().tolist() == result.isnan().any(1).nonzero().tolist() == [[1], [4]]
+    torch.testing.assert_close(result[2], torch.full_like(result[2], 1 / n))
+    assert result[3].tolist() == [1] + [0] * (n - 1)
+
+
+@pytest.mark.parametrize("n", [10, 81, 127, 129, 1001, 3000])
+def test_padding_is_not_counted(device, n):
+    a = torch.ones(9, 64, dtype=f16, device=device)
+    result = fused_norm.gemm_softmax(a, a.new_full((64, n), -4))
+    torch.testing.assert_close(result, torch.full_like(result, 1 / n))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("dtype", [bf16, f32], ids=str)
+def test_logits_are_not_rounded_to_half(device, dtype, autocast):
+    a = torch.ones(1, 2, dtype=dtype, device=device)
+    b = torch.tensor([[256, 256], [0.5, 0]], dtype=dtype, device=device)
+    with torch.autocast(device, bf16, enabled=autocast):
+        result = fused_norm.gemm_softmax(a, b, out_dtype=f32)
+    torch.testing.assert_close(result.cpu(), torch.tensor([[0.6224593, 0.3775407]]))
+
+
+def test_float32_follows_the_tf32_setting(cuda):
+    a, b = factors(256, 256, 256, f32, cuda)
+    exact = check_gemm(a, b)
+    torch.set_float32_matmul_precision("high")
+    try:
+        result, expected = fused_norm.gemm_softmax(a, b), torch.softmax(a @ b, -1)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    torch.testing.assert_close(result, expected)
+    assert torch.equal(result, exact) == (torch.cuda.get_device_capability() < (8, 0))
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ((8,), (8, 5)),
+        ((8,), (3, 8, 5)),
+        ((4, 1, 8), (8, 5)),
+        ((2, 3, 4, 8), (8, 5)),
+        ((4, 8), (2, 3, 8, 5)),
+        ((2, 1, 3, 1, 4, 8), (3, 1, 2, 8, 5)),
+        ((70000, 2, 8), (70000, 8, 3)),
+        ((4, 0), (0, 5)),
+        ((0, 8), (8, 5)),
+        ((0, 4, 8), (1, 8, 5)),
+    ],
+    ids=str,
+)
+def test_shapes_are_matmuls(device, dtype, a, b):
+    a, b = (torch.randn(shape, device=device).to(dtype) for shape in (a, b))
+    check_gemm(a, b, bias=torch.randn((a @ b).shape, device=device))
+    check_gemm(a, b, bias=b.new_ones(b.shape[-1]))
+
+
+def test_no_columns(device):
+    a, b = factors(3, 0, 4, f32, device)
+    result, maximum, total = fused_norm.gemm_softmax(a, b, return_stats=True)
+    assert result.shape == (3, 0)
+    assert maximum.tolist() == total.tolist() == [[-math.inf]] * 3
+
+
+def test_float64(device):
+    a, b = factors(9, 70, 33, torch.float64, device)
+    torch.testing.assert_close(fused_norm.gemm_softmax(a, b), (a @ b).softmax(-1), rtol=1e-12, atol=0)
+
+
+@settings(max_examples=200)
+@given(data=st.data())
+def test_any_call(device, data):
+    batch = data.draw(st.lists(st.integers(1, 3), max_size=3))
+    m, n, k = (data.draw(st.integers(1, top) | st.integers(1, top // 8).map(lambda x: 8 * x)) for top in (200, 1400, 300))
+    dtype = data.draw(DTYPES)
+
+    def factor(*matrix):
+        own = [data.draw(st.sampled_from([size, size, 1])) for size in batch]
+        return draw_tensor(data, [*own, *matrix], data.draw(st.just(dtype) | st.just(dtype) | DTYPES), device)
+
+    a, b = factor(m, k), factor(k, n)
+    shape = [*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), m, n]
+    options = {name: data.draw(st.booleans()) for name in ("is_causal", "log")}
+    for name, dtypes in [("bias", DTYPES), ("mask", st.just(torch.bool))]:
+        if data.draw(st.booleans()):
+            options[name] = draw_tensor(data, shape, data.draw(dtypes), device, broadcasts=True)
+    check_gemm(a, b, scale=k**-0.5, out_dtype=data.draw(st.none() | DTYPES), **options)
+
+
+@pytest.mark.large
+def test_memory_is_bounded_and_offsets_are_wide(cuda):
+    for k in (64, 512):
+        a, b = factors(16400, 131072, k, bf16, cuda)
+        torch.mm(a[:8], b)  # cuBLAS takes its own workspace once
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        result = fused_norm.gemm_softmax(a, b)
+        fused = fused_norm._C.last_gemm_plan().kind.name != "workspace"
+        assert torch.cuda.max_memory_allocated() - before - result.nbytes <= (0 if fused else 256 * 10**6)
+        torch.testing.assert_close(result[-9:], check_gemm(a[-9:], b))
+        del result
+
+
+def test_linear_softmax(device, dtype):
+    linear = torch.nn.Linear(24, 10, device=device, dtype=dtype)
+    x = torch.randn(2, 5, 24, device=device).to(dtype)
+    for log in (False, True):
+        module = fused_norm.LinearSoftmax(24, 10, device=device, dtype=dtype, log=log)
+        module.load_state_dict(linear.state_dict())
+        with torch.no_grad():
+            assert_same_bits(module(x), check_gemm(x, linear.weight.T, bias=linear.bias, log=log))
+
+
+def test_refusals(device):
+    a, b = factors(3, 5, 4, f16, device, (2,))
+    for message, arguments in {
+        "b has shape [2, 5, 4]; beside a of shape [2, 3, 4] it must be [..., 4, N]": {"b": b.mT},
+        "b has shape [4]": {"b": b[0, :, 0]},
+        "b has shape [4, 4, 5]; its batch must broadcast": {"b": b.repeat(2, 1, 1)},
+        "a has shape []": {"a": a[0, 0, 0]},
+        "a has dtype int8": {"a": a.char()},
+        "mask has shape [3]; it must broadcast to the product's shape, [2, 3, 5]": {"mask": a[0, :, 0] > 0},
+        "is_causal is True, but a has shape [4]": {"a": a[0, 0], "is_causal": True},
+        "b is on meta": {"b": b.to("meta")},
+    }.items():
+        with refused("gemm_softmax", message):
+            fused_norm.gemm_softmax(**{"a": a, "b": b} | arguments)

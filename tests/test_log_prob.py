@@ -1,0 +1,116 @@
+import math
+
+import pytest
+import torch
+from support import assert_same_bits, assert_within_contract, forced_gemm_plan, refused
+
+import fused_norm
+from fused_norm import reference
+
+
+def head(tokens, vocabulary, hidden, dtype, device):
+    x = torch.randn(*tokens, hidden, device=device).to(dtype)
+    weight = (torch.randn(vocabulary, hidden, device=device) * 3 / hidden**0.5).to(dtype)
+    return x, weight, torch.randint(vocabulary, tokens, device=device)
+
+
+def check(*tensors, **options):
+    outputs = fused_norm.linear_log_prob(*tensors, return_entropy=True, **options)
+    for actual, expected in zip(outputs, reference.linear_log_prob(*tensors, **options), strict=True):
+        assert actual.dtype == torch.float32
+        assert_within_contract(actual, expected)
+    assert_same_bits(fused_norm.linear_log_prob(*tensors, **options), outputs[0])
+    return outputs[0]
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        {"kind": "workspace"},
+        {"kind": "workspace", "workspace_bytes": 100_000},
+        {"kind": "sweep"},
+        {"kind": "sweep", "slices": 1, "m_blocks": 1},
+        {"kind": "sweep", "slices": 3, "m_blocks": 2, "band": 4},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (7, 256, 64), (130, 2001, 77), (1100, 1800, 328)], ids=str)
+def test_every_plan(device, dtype, plan, shape):
+    tokens, vocabulary, hidden = shape
+    x, weight, target = head((tokens,), vocabulary, hidden, dtype, device)
+    target[-1], target[0] = vocabulary - 1, 0
+    bias = torch.randn(vocabulary, device=device)
+    bias[1:600] = -math.inf  # whole tiles of forbidden tokens
+    with forced_gemm_plan(device, **plan):
+        check(x, weight, target, scale=0.7)
+        check(x, weight.T.contiguous().T, target, bias, scale=1.3)
+        check(x, weight, target, bias.clamp(-2).to(dtype), scale=-1.0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("tokens", [(), (0,), (3, 5)], ids=str)
+def test_shapes_and_dtypes(device, dtype, tokens):
+    x, weight, target = head(tokens, 300, 16, dtype, device)
+    expected = -torch.nn.functional.cross_entropy((x.double() @ weight.double().T).view(-1, 300), target.view(-1), reduction="none")
+    torch.testing.assert_close(check(x, weight, target), expected.view(tokens).float())
+    check(x, weight.float(), target.int())
+
+
+def test_ignored_and_shifted_targets(device):
+    x, weight, target = head((2, 9), 50, 16, torch.bfloat16, device)
+    target[0, 3] = -100
+    assert check(x[:, :-1], weight, target[:, 1:])[0, 2] == 0
+    assert check(x, weight, target.clamp(min=5), ignore_index=5)[0, 3] == 0
+
+
+def test_nan_stays_with_its_token(device):
+    x, weight, target = head((4,), 700, 16, torch.bfloat16, device)
+    x[2, 0] = math.nan
+    assert check(x, weight, target).isnan().tolist() == [False, False, True, False]
+
+
+@pytest.mark.large
+def test_logits_are_not_held(device):
+    x = torch.zeros(8192, 64, dtype=torch.bfloat16, device=device)
+    weight, target = x.new_zeros(151936, 64), torch.arange(8192, device=device) * 18
+    activity = torch.profiler.ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[activity], profile_memory=True) as profile:
+        result = fused_norm.linear_log_prob(x, weight, target)
+    changes = [e.nbytes() for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    assert 0 < torch.tensor(changes).cumsum(0).max() < 64 * 10**6
+    torch.testing.assert_close(result, torch.full_like(result, -11.931215))
+
+
+@pytest.mark.parametrize("bad", [50, -1, 2**40])
+def test_target_out_of_range(device, bad):
+    x, weight, target = head((4,), 50, 16, torch.bfloat16, device)
+    with refused("linear_log_prob", f"target holds {bad}; it must hold indices from 0 to 49"):
+        fused_norm.linear_log_prob(x, weight, target.index_fill(0, target.new_tensor(2), bad))
+    check(x, weight, target)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_in_a_graph_a_bad_target_gives_nan(cuda, dtype):
+    x, weight, target = head((4,), 50, 16, dtype, cuda)
+    expected = check(x, weight, target)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = fused_norm.linear_log_prob(x, weight, target)
+    target[1], expected[1] = 2**40, math.nan
+    graph.replay()
+    assert_same_bits(result, expected)
+
+
+def test_refusals(device):
+    x, weight, target = head((3,), 5, 4, torch.float32, device)
+    for message, arguments in {
+        "weight has shape [4, 5]; it must be [vocabulary, 4]": {"weight": weight.T},
+        "weight has shape [0, 4]": {"weight": weight[:0]},
+        "target has shape [2]": {"target": target[:2]},
+        "target has dtype float32; it must be int64 or int32": {"target": target.float()},
+        "bias has shape [4]; it must have the vocabulary's size, [5]": {"bias": x[0]},
+        "scale is inf": {"scale": math.inf},
+    }.items():
+        with refused("linear_log_prob", message):
+            fused_norm.linear_log_prob(**{"input": x, "weight": weight, "target": target} | arguments)
