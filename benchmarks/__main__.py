@@ -41,7 +41,9 @@ def main() -> None:
     arguments = parser.parse_args()
     device = torch.device(arguments.device)
     on_gpu = device.type == "cuda"
-    machine = torch.cuda.get_device_name(device) if on_gpu else f"CPU, {torch.get_num_threads()} threads"
+    machine = (
+        torch.cuda.get_device_name(device) if on_gpu else f"CPU, {torch.get_num_threads()} threads"
+    )
     print(f"{machine}, PyTorch {torch.__version__}; microseconds per call")
 
     torch.set_grad_enabled(False)

@@ -39,18 +39,20 @@ def eager_rms_norm(x: Tensor, s: Tensor, w: Tensor, b: Tensor) -> tuple[Tensor, 
     return F.rms_norm(total, w.shape, w, EPS), total
 
 
-def gpu_peers(centered: bool, aligned: bool) -> dict[str, Contender]:
+def gpu_peers(centered: bool, width: int, aligned: bool) -> dict[str, Contender]:
     peers = {"compile": compiled(eager_layer_norm if centered else eager_rms_norm)}
     if centered:
         if layer := optional("liger_kernel.ops.layer_norm"):
             peers["Liger"] = lambda x, s, w, b: layer.layer_norm_forward(x + s, w, b, EPS)
         return peers
     if liger := optional("liger_kernel.ops.fused_add_rms_norm"):
-        peers["Liger"] = lambda x, s, w, b: liger.fused_add_rms_norm_forward(x, s, w, EPS, 0, "llama")
+        peers["Liger"] = lambda x, s, w, b: liger.fused_add_rms_norm_forward(
+            x, s, w, EPS, 0, "llama"
+        )
     if aligned and (quack := optional("quack.rmsnorm")):
         peers["QuACK"] = lambda x, s, w, b: quack.rmsnorm_fwd(x, w, residual=s, eps=EPS)
-    # Last, since it works in place. It faults on a misaligned pointer.
-    if aligned and (flashinfer := optional("flashinfer.norm")):
+    # Last, since it works in place. It needs aligned pointers, and a row that fits shared memory.
+    if aligned and width < 57000 and (flashinfer := optional("flashinfer.norm")):
         peers["FlashInfer"] = lambda x, s, w, b: flashinfer.fused_add_rmsnorm(x, s, w, EPS, True)
     return peers
 
@@ -85,7 +87,13 @@ def error(centered: bool, mode: str, output: Any, inputs: Inputs) -> float:
     x, s, w, b = inputs
     rows = torch.linspace(0, len(x) - 1, CHECKED_ROWS, dtype=torch.float64).long().unique()
     expected = reference.norm(
-        x[rows], s[rows], w, b if centered else None, EPS, centered=centered, strict=mode == "strict"
+        x[rows],
+        s[rows],
+        w,
+        b if centered else None,
+        EPS,
+        centered=centered,
+        strict=mode == "strict",
     )
     return expected.result.error((output[0] if isinstance(output, tuple) else output)[rows])
 
@@ -110,7 +118,7 @@ def case(
     if device.type == "cpu":
         peers |= onnxruntime_peer(centered, dtype)
     elif not eager:
-        peers |= gpu_peers(centered, aligned=offset == 0)
+        peers |= gpu_peers(centered, width, aligned=offset == 0)
     label = f"{'layer' if centered else 'rms'} {str(dtype)[6:]} {rows}x{width}"
     return Case(
         group,
@@ -136,7 +144,9 @@ def cases(device: torch.device) -> Iterator[Case]:
         for width in (32, 200, 768, 2880, 4096, 16384, 65536, 131072):
             yield new("norm, large", rows=-(-elements // width), width=width)
         for width, offset in [(111, 0), (769, 0), (4097, 0), (50257, 0), (4096, 1)]:
-            yield new("norm, odd or misaligned", rows=-(-elements // width), width=width, offset=offset)
+            yield new(
+                "norm, odd or misaligned", rows=-(-elements // width), width=width, offset=offset
+            )
         for rows, width in product((1, 32), (768, 4096, 8192)):
             yield new("norm, 1 to 32 rows", rows=rows, width=width)
         for rows, width in [(128, 768), (128, 8192), (4096, 768), (2048, 4096)]:

@@ -26,7 +26,12 @@ def masked_softmax(x: Tensor, mask: Tensor) -> Tensor:
 
 
 def softmax_case(
-    group: str, device: torch.device, rows: int, width: int, masked: bool = False, dtype: torch.dtype = DTYPE
+    group: str,
+    device: torch.device,
+    rows: int,
+    width: int,
+    masked: bool = False,
+    dtype: torch.dtype = DTYPE,
 ) -> Case:
     """The mask is a padding mask: one row of it for each of 4 sequences."""
     shape = (4, rows // 4, width) if masked else (1, rows, width)
@@ -37,7 +42,9 @@ def softmax_case(
 
     def error(_: str, output: Tensor, inputs: Inputs) -> float:
         scale, mask = (SCALE, inputs[1]) if masked else (1.0, None)
-        return reference.softmax(inputs[0][:, CHECKED], scale=scale, mask=mask).result.error(output[:, CHECKED])
+        return reference.softmax(inputs[0][:, CHECKED], scale=scale, mask=mask).result.error(
+            output[:, CHECKED]
+        )
 
     peers = peers_for(masked_softmax if masked else lambda x: torch.softmax(x, -1), device)
     if device.type == "cuda" and not masked:
@@ -45,7 +52,11 @@ def softmax_case(
             peers["Liger"] = liger._softmax_forward
         if quack := optional("quack.softmax"):
             peers["QuACK"] = lambda x: quack.softmax_fwd(x[0])
-    ours = (lambda x, mask: fused_norm.softmax(x, scale=SCALE, mask=mask)) if masked else fused_norm.softmax
+    ours = (
+        (lambda x, mask: fused_norm.softmax(x, scale=SCALE, mask=mask))
+        if masked
+        else fused_norm.softmax
+    )
     label = f"softmax {str(dtype)[6:]} {rows}x{width}{' masked' if masked else ''}"
     moved = 2 * torch.Size(shape).numel() * dtype.itemsize
     return Case(group, label, device, make_inputs, moved, {"ours": ours}, peers, error)
@@ -62,10 +73,14 @@ def eager_gemm_softmax(a: Tensor, b: Tensor) -> Tensor:
     return torch.softmax(a @ b, -1)
 
 
-def gemm_case(group: str, device: torch.device, shape: tuple[int, int, int, int], dtype: torch.dtype = DTYPE) -> Case:
+def gemm_case(
+    group: str, device: torch.device, shape: tuple[int, int, int, int], dtype: torch.dtype = DTYPE
+) -> Case:
     def error(_: str, output: Tensor, inputs: Inputs) -> float:
         a, b = (t[-1] if t.dim() == 3 else t for t in inputs)
-        return reference.gemm_softmax(a[CHECKED], b).result.error(output.flatten(0, -2)[-len(a[CHECKED]) :])
+        return reference.gemm_softmax(a[CHECKED], b).result.error(
+            output.flatten(0, -2)[-len(a[CHECKED]) :]
+        )
 
     batch, m, n, k = shape
     return Case(
@@ -85,14 +100,23 @@ def eager_log_prob(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return (x @ weight.T).log_softmax(-1, dtype=torch.float32).gather(-1, target[:, None])
 
 
-def log_prob_case(group: str, device: torch.device, tokens: int, vocabulary: int, hidden: int, dtype: torch.dtype = DTYPE) -> Case:
+def log_prob_case(
+    group: str,
+    device: torch.device,
+    tokens: int,
+    vocabulary: int,
+    hidden: int,
+    dtype: torch.dtype = DTYPE,
+) -> Case:
     def make_inputs() -> Inputs:
         x, head = factors((1, tokens, vocabulary, hidden), dtype, device)
         return x, head.T, torch.randint(vocabulary, (tokens,), device=device)
 
     def error(_: str, output: Tensor, inputs: Inputs) -> float:
         x, weight, target = inputs
-        return reference.linear_log_prob(x[CHECKED], weight, target[CHECKED])[0].error(output[CHECKED])
+        return reference.linear_log_prob(x[CHECKED], weight, target[CHECKED])[0].error(
+            output[CHECKED]
+        )
 
     return Case(
         group,
@@ -109,8 +133,17 @@ def log_prob_case(group: str, device: torch.device, tokens: int, vocabulary: int
 
 # Batch, M, N, K.
 GEMM_SHAPES = {
-    "GEMM, K ≤ 128, N 512 to 1024": [(96, 512, 512, 64), (64, 577, 577, 64), (48, 1024, 1024, 128), (32, 768, 768, 80)],
-    "GEMM, K ≤ 128, N from 2048": [(32, 2048, 2048, 128), (8, 4096, 4096, 128), (12, 3000, 3000, 64)],
+    "GEMM, K ≤ 128, N 512 to 1024": [
+        (96, 512, 512, 64),
+        (64, 577, 577, 64),
+        (48, 1024, 1024, 128),
+        (32, 768, 768, 80),
+    ],
+    "GEMM, K ≤ 128, N from 2048": [
+        (32, 2048, 2048, 128),
+        (8, 4096, 4096, 128),
+        (12, 3000, 3000, 64),
+    ],
     "GEMM, rows on chip": [
         (384, 128, 128, 64),
         (1, 16384, 64, 4096),
@@ -120,21 +153,51 @@ GEMM_SHAPES = {
         (1, 8192, 1000, 768),
         (1, 256, 1000, 1024),
     ],
-    "GEMM, other": [(1, 4096, 4096, 4096), (1, 4096, 128256, 4096), (1, 8, 128256, 4096), (1, 1024, 50257, 768), (16, 2048, 2048, 256)],
+    "GEMM, other": [
+        (1, 4096, 4096, 4096),
+        (1, 4096, 128256, 4096),
+        (1, 8, 128256, 4096),
+        (1, 1024, 50257, 768),
+        (16, 2048, 2048, 256),
+    ],
 }
 
 
 def cases(device: torch.device) -> Iterator[Case]:
     if device.type == "cpu":
         for dtype in (DTYPE, torch.float32):
-            for masked, (rows, width) in product((False, True), [(8192, 64), (2048, 512), (8, 50257)]):
-                yield softmax_case(f"softmax{', masked' if masked else ''}, CPU", device, rows, width, masked, dtype)
+            for masked, (rows, width) in product(
+                (False, True), [(8192, 64), (2048, 512), (8, 50257)]
+            ):
+                yield softmax_case(
+                    f"softmax{', masked' if masked else ''}, CPU",
+                    device,
+                    rows,
+                    width,
+                    masked,
+                    dtype,
+                )
             for shape in [(12, 512, 512, 64), (1, 512, 1000, 768)]:
                 yield gemm_case("GEMM, CPU", device, shape, dtype)
             yield log_prob_case("linear_log_prob, CPU", device, 128, 50257, 768, dtype)
         return
     for masked in (False, True):
-        for width in (32, 128, 200, 512, 1160, 2048, 8192, 32768, 131072, 262144, 197, 1001, 4097, 50257):
+        for width in (
+            32,
+            128,
+            200,
+            512,
+            1160,
+            2048,
+            8192,
+            32768,
+            131072,
+            262144,
+            197,
+            1001,
+            4097,
+            50257,
+        ):
             group = "softmax, large" if width % 8 == 0 else "softmax, large, odd"
             yield softmax_case(group, device, -(-LARGE_BYTES // (16 * width)) * 4, width, masked)
     for rows, width in [(1, 131072), (8, 32000), (32, 152064), (64, 50257)]:

@@ -56,7 +56,10 @@ def record_gpt2_norms():
     calls = record_calls(model, tokens)
     cases = []
     for block, after in zip(model.h, [*(b.ln_1 for b in model.h[1:]), model.ln_f], strict=True):
-        for norm, branch, before in [(block.ln_2, block.attn, block.ln_1), (after, block.mlp, block.ln_2)]:
+        for norm, branch, before in [
+            (block.ln_2, block.attn, block.ln_1),
+            (after, block.mlp, block.ln_2),
+        ]:
             cases.append(skip_norm_case(norm, calls[branch.c_proj][1], calls[before][0][0], calls))
     return cases
 

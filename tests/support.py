@@ -98,7 +98,9 @@ def forced_plan(**fields):
 
 @contextlib.contextmanager
 def forced_gemm_plan(device, **fields):
-    if fields["kind"] != "workspace" and (device == "cpu" or torch.cuda.get_device_capability() != (9, 0)):
+    if fields["kind"] != "workspace" and (
+        device == "cpu" or torch.cuda.get_device_capability() != (9, 0)
+    ):
         pytest.skip("needs a Hopper GPU")
     _C.request_gemm_plan(_request(_C.GemmRequest(), _C.GemmKind, fields))
     try:
@@ -144,7 +146,9 @@ def draw_tensor(data, shape, dtype, device, broadcasts=False):
     if data.draw(st.booleans()):
         return values
     dims = list(range(len(shape)))
-    order = data.draw(st.permutations(dims[:-1]).map(lambda p: [*p, dims[-1]]) | st.permutations(dims))
+    order = data.draw(
+        st.permutations(dims[:-1]).map(lambda p: [*p, dims[-1]]) | st.permutations(dims)
+    )
     strides, reach = [0] * len(shape), data.draw(st.sampled_from([1, 1, 1, 2]))
     for dim in reversed(order):
         strides[dim] = reach

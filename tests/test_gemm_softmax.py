@@ -14,17 +14,19 @@ bf16, f16, f32 = torch.bfloat16, torch.float16, torch.float32
 PLANS = [
     ({"kind": "workspace"}, [(5, 10, 3), (130, 300, 72)]),
     ({"kind": "workspace", "workspace_bytes": 200_000}, [(5, 10, 3), (300, 257, 40)]),
-    ({"kind": "once", "tile": 64, "k_blocks": 1}, [(1, 1, 1), (64, 64, 64), (130, 200, 650)]),
-    ({"kind": "once", "tile": 128, "k_blocks": 1}, [(17, 81, 24), (128, 128, 128), (129, 1000, 200)]),
-    ({"kind": "once", "tile": 256, "k_blocks": 1}, [(70, 255, 72), (200, 520, 400)]),
-    ({"kind": "once", "tile": 64, "k_blocks": 8}, [(33, 60, 1000), (128, 64, 512)]),
-    ({"kind": "once", "tile": 128, "k_blocks": 2}, [(140, 386, 200)]),
-    ({"kind": "once", "tile": 256, "k_blocks": 3}, [(128, 304, 520)]),
+    ({"kind": "once", "tile": 64}, [(1, 1, 1), (64, 64, 64), (130, 200, 650)]),
+    ({"kind": "once", "tile": 128}, [(17, 81, 24), (128, 128, 128), (129, 1000, 200)]),
+    ({"kind": "once", "tile": 256}, [(70, 255, 72), (200, 520, 400)]),
+    ({"kind": "once", "tile": 64, "m_blocks": 2}, [(33, 60, 1000), (128, 64, 512)]),
+    ({"kind": "once", "tile": 128, "groups": 4}, [(300, 386, 200)]),
+    ({"kind": "once", "tile": 256, "m_blocks": 2}, [(300, 250, 520)]),
     ({"kind": "twice", "groups": 1}, [(3, 7, 5), (65, 640, 256)]),
     ({"kind": "twice", "groups": 2}, [(128, 128, 64), (300, 1027, 80)]),
     ({"kind": "twice", "groups": 4}, [(520, 650, 128)]),
 ]
-every_plan = pytest.mark.parametrize(("plan", "shapes"), PLANS, ids=[str(list(p.values())) for p, _ in PLANS])
+every_plan = pytest.mark.parametrize(
+    ("plan", "shapes"), PLANS, ids=[str(list(p.values())) for p, _ in PLANS]
+)
 
 
 def factors(m, n, k, dtype, device, batch=()):
@@ -79,9 +81,27 @@ def test_nan_stays_in_its_row_and_huge_biases_are_harmless(device, plan, shapes)
     with forced_gemm_plan(device, **plan):
         result = fused_norm.gemm_softmax(a, b, bias=bias)
         check_gemm(a, b)
-    assert result.isnan().all(1).nonzero().tolist() == result.isnan().any(1).nonzero().tolist() == [[1], [4]]
+    assert (
+        result.isnan().all(1).nonzero().tolist()
+        == result.isnan().any(1).nonzero().tolist()
+        == [[1], [4]]
+    )
     torch.testing.assert_close(result[2], torch.full_like(result[2], 1 / n))
     assert result[3].tolist() == [1] + [0] * (n - 1)
+
+
+@every_plan
+def test_logits_far_below_zero(device, plan, shapes):
+    a, b = factors(*shapes[-1], bf16, device)
+    with forced_gemm_plan(device, **plan):
+        check_gemm(a, b, bias=torch.tensor(-1000.0, device=device))
+
+
+@every_plan
+def test_more_blocks_than_run_at_once(cuda, plan, shapes):
+    a, b = factors(*shapes[-1], bf16, cuda, (500,))
+    with forced_gemm_plan(cuda, **plan):
+        check_gemm(a, b)
 
 
 @pytest.mark.parametrize("n", [10, 81, 127, 129, 1001, 3000])
@@ -144,19 +164,26 @@ def test_no_columns(device):
 
 def test_float64(device):
     a, b = factors(9, 70, 33, torch.float64, device)
-    torch.testing.assert_close(fused_norm.gemm_softmax(a, b), (a @ b).softmax(-1), rtol=1e-12, atol=0)
+    torch.testing.assert_close(
+        fused_norm.gemm_softmax(a, b), (a @ b).softmax(-1), rtol=1e-12, atol=0
+    )
 
 
 @settings(max_examples=200)
 @given(data=st.data())
 def test_any_call(device, data):
     batch = data.draw(st.lists(st.integers(1, 3), max_size=3))
-    m, n, k = (data.draw(st.integers(1, top) | st.integers(1, top // 8).map(lambda x: 8 * x)) for top in (200, 1400, 300))
+    m, n, k = (
+        data.draw(st.integers(1, top) | st.integers(1, top // 8).map(lambda x: 8 * x))
+        for top in (200, 1400, 300)
+    )
     dtype = data.draw(DTYPES)
 
     def factor(*matrix):
         own = [data.draw(st.sampled_from([size, size, 1])) for size in batch]
-        return draw_tensor(data, [*own, *matrix], data.draw(st.just(dtype) | st.just(dtype) | DTYPES), device)
+        return draw_tensor(
+            data, [*own, *matrix], data.draw(st.just(dtype) | st.just(dtype) | DTYPES), device
+        )
 
     a, b = factor(m, k), factor(k, n)
     shape = [*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), m, n]
@@ -176,7 +203,9 @@ def test_memory_is_bounded_and_offsets_are_wide(cuda):
         before = torch.cuda.memory_allocated()
         result = fused_norm.gemm_softmax(a, b)
         fused = fused_norm._C.last_gemm_plan().kind.name != "workspace"
-        assert torch.cuda.max_memory_allocated() - before - result.nbytes <= (0 if fused else 256 * 10**6)
+        assert torch.cuda.max_memory_allocated() - before - result.nbytes <= (
+            0 if fused else 256 * 10**6
+        )
         torch.testing.assert_close(result[-9:], check_gemm(a[-9:], b))
         del result
 
@@ -199,7 +228,9 @@ def test_refusals(device):
         "b has shape [4, 4, 5]; its batch must broadcast": {"b": b.repeat(2, 1, 1)},
         "a has shape []": {"a": a[0, 0, 0]},
         "a has dtype int8": {"a": a.char()},
-        "mask has shape [3]; it must broadcast to the product's shape, [2, 3, 5]": {"mask": a[0, :, 0] > 0},
+        "mask has shape [3]; it must broadcast to the product's shape, [2, 3, 5]": {
+            "mask": a[0, :, 0] > 0
+        },
         "is_causal is True, but a has shape [4]": {"a": a[0, 0], "is_causal": True},
         "b is on meta": {"b": b.to("meta")},
     }.items():

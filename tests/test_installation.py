@@ -35,6 +35,10 @@ def test_narrower_instruction_sets(instruction_set):
     used = python("-c", "import fused_norm as f; print(f.build_info()['cpu'])", **environment)
     assert used.stdout.strip() == instruction_set.upper()
     folder = os.path.dirname(__file__)
-    files = [os.path.join(folder, f) for f in os.listdir(folder) if f.endswith(("values.py", "layouts.py"))]
+    files = [
+        os.path.join(folder, f)
+        for f in os.listdir(folder)
+        if f.endswith(("values.py", "layouts.py"))
+    ]
     process = python("-m", "pytest", "-qx", "-m", "not large", *files, **environment)
     assert process.returncode == 0, process.stdout

@@ -16,7 +16,9 @@ def head(tokens, vocabulary, hidden, dtype, device):
 
 def check(*tensors, **options):
     outputs = fused_norm.linear_log_prob(*tensors, return_entropy=True, **options)
-    for actual, expected in zip(outputs, reference.linear_log_prob(*tensors, **options), strict=True):
+    for actual, expected in zip(
+        outputs, reference.linear_log_prob(*tensors, **options), strict=True
+    ):
         assert actual.dtype == torch.float32
         assert_within_contract(actual, expected)
     assert_same_bits(fused_norm.linear_log_prob(*tensors, **options), outputs[0])
@@ -35,7 +37,9 @@ def check(*tensors, **options):
     ids=str,
 )
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("shape", [(1, 1, 1), (7, 256, 64), (130, 2001, 77), (1100, 1800, 328)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (7, 256, 64), (130, 2001, 77), (1100, 1800, 328)], ids=str
+)
 def test_every_plan(device, dtype, plan, shape):
     tokens, vocabulary, hidden = shape
     x, weight, target = head((tokens,), vocabulary, hidden, dtype, device)
@@ -52,7 +56,9 @@ def test_every_plan(device, dtype, plan, shape):
 @pytest.mark.parametrize("tokens", [(), (0,), (3, 5)], ids=str)
 def test_shapes_and_dtypes(device, dtype, tokens):
     x, weight, target = head(tokens, 300, 16, dtype, device)
-    expected = -torch.nn.functional.cross_entropy((x.double() @ weight.double().T).view(-1, 300), target.view(-1), reduction="none")
+    expected = -torch.nn.functional.cross_entropy(
+        (x.double() @ weight.double().T).view(-1, 300), target.view(-1), reduction="none"
+    )
     torch.testing.assert_close(check(x, weight, target), expected.view(tokens).float())
     check(x, weight.float(), target.int())
 
@@ -77,7 +83,9 @@ def test_logits_are_not_held(device):
     activity = torch.profiler.ProfilerActivity.CPU
     with torch.profiler.profile(activities=[activity], profile_memory=True) as profile:
         result = fused_norm.linear_log_prob(x, weight, target)
-    changes = [e.nbytes() for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [
+        e.nbytes() for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"
+    ]
     assert 0 < torch.tensor(changes).cumsum(0).max() < 64 * 10**6
     torch.testing.assert_close(result, torch.full_like(result, -11.931215))
 
@@ -113,4 +121,6 @@ def test_refusals(device):
         "scale is inf": {"scale": math.inf},
     }.items():
         with refused("linear_log_prob", message):
-            fused_norm.linear_log_prob(**{"input": x, "weight": weight, "target": target} | arguments)
+            fused_norm.linear_log_prob(
+                **{"input": x, "weight": weight, "target": target} | arguments
+            )

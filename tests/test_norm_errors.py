@@ -26,17 +26,29 @@ def halves(t):
 
 # From a valid input of shape [4, 3, 8] to the arguments that replace valid ones.
 BAD_CALLS = {
-    "skip has shape [3, 3, 8]; it must broadcast to input's shape, [4, 3, 8]": lambda x: {"skip": x[:3]},
+    "skip has shape [3, 3, 8]; it must broadcast to input's shape, [4, 3, 8]": lambda x: {
+        "skip": x[:3]
+    },
     "skip has shape [2, 3, 8]; it must broadcast": lambda x: {"skip": x[:2]},
     "skip has shape [1, 4, 3, 8]; it must broadcast": lambda x: {"skip": x[None]},
-    "skip has shape [1, 3, 8]; it must have input's shape in strict mode, [4, 3, 8]": lambda x: {"skip": x[:1], "strict": True},
-    "skip has shape [3, 8]; it must have input's shape in strict mode": lambda x: {"skip": x[0], "strict": True},
-    "weight has shape [7]; it must have the normalised shape, [8]": lambda x: {"weight": x[0, 0, :7]},
+    "skip has shape [1, 3, 8]; it must have input's shape in strict mode, [4, 3, 8]": lambda x: {
+        "skip": x[:1],
+        "strict": True,
+    },
+    "skip has shape [3, 8]; it must have input's shape in strict mode": lambda x: {
+        "skip": x[0],
+        "strict": True,
+    },
+    "weight has shape [7]; it must have the normalised shape, [8]": lambda x: {
+        "weight": x[0, 0, :7]
+    },
     "bias has shape [9]": lambda x: {"bias": x.new_zeros(9)},
     "input_bias has shape [2, 8]": lambda x: {"input_bias": x[0, :2]},
     "out has shape [4, 24]": lambda x: {"out": x.new_zeros(4, 24)},
     "input has shape []": lambda x: {"input": x[0, 0, 0]},
-    "input has dtype int64; it must be float16, bfloat16, float32 or float64": lambda x: {"input": x.long()},
+    "input has dtype int64; it must be float16, bfloat16, float32 or float64": lambda x: {
+        "input": x.long()
+    },
     "skip has dtype complex64": lambda x: {"skip": x.cfloat()},
     "weight has dtype float8_e4m3fn": lambda x: {"weight": x[0, 0].to(torch.float8_e4m3fn)},
     "out_dtype has dtype int8": lambda x: {"out_dtype": torch.int8},
@@ -45,18 +57,25 @@ BAD_CALLS = {
     "eps is nan": lambda x: {"eps": math.nan},
     "eps is inf": lambda x: {"eps": math.inf},
     "skip_scale is nan": lambda x: {"skip_scale": math.nan},
-    "weight_offset is 1; without a weight it must be 0": lambda x: {"weight": None, "weight_offset": 1.0},
+    "weight_offset is 1; without a weight it must be 0": lambda x: {
+        "weight": None,
+        "weight_offset": 1.0,
+    },
     "out partly overlaps input": lambda x: dict(zip(("input", "out"), halves(x), strict=True)),
     "out partly overlaps skip": lambda x: {"out": (out := x.clone()), "skip": out[0]},
     "out overlaps weight": lambda x: {"out": (out := x.clone()), "weight": out[3, 2]},
     "out overlaps itself": lambda x: {"out": x[:1].clone().expand_as(x)},
-    "out overlaps itself (shape [4, 3, 8], strides [12, 4, 1])": lambda x: {"out": x.clone().as_strided(x.shape, (12, 4, 1))},
+    "out overlaps itself (shape [4, 3, 8], strides [12, 4, 1])": lambda x: {
+        "out": x.clone().as_strided(x.shape, (12, 4, 1))
+    },
 }
 
 
 def bad_call(device, message):
     tensors = operands((4, 3, 8), torch.float32, device)
-    return tensors | {"out": torch.zeros_like(tensors["input"])} | BAD_CALLS[message](tensors["input"])
+    return (
+        tensors | {"out": torch.zeros_like(tensors["input"])} | BAD_CALLS[message](tensors["input"])
+    )
 
 
 @pytest.mark.parametrize("message", BAD_CALLS)

@@ -24,7 +24,9 @@ def test_packed_tokens_equal_one_sequence(device, dtype, kind):
     out.assert_bands_untouched()
 
 
-@pytest.mark.parametrize("shape", [(1, 3, 8), (3, 8), (8,), (2, 1, 8), (2, 3, 1), (1,), ()], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 3, 8), (3, 8), (8,), (2, 1, 8), (2, 3, 1), (1,), ()], ids=str
+)
 def test_skip_broadcasts(device, dtype, kind, shape):
     x = torch.randn(2, 3, 8, device=device).to(dtype)
     s = torch.randn(shape, device=device).to(dtype)
@@ -192,7 +194,9 @@ def test_jagged_refusals(device):
     offsets = torch.tensor([0, 2, 6], device=device)
     nested = jagged(x, offsets)
     for skip in (jagged(x, torch.tensor([0, 3, 6], device=device)), x):
-        with pytest.raises(RuntimeError, match="skip_rms_norm: skip has shape .* share the offsets"):
+        with pytest.raises(
+            RuntimeError, match=r"skip_rms_norm: skip has shape .* share the offsets"
+        ):
             fused_norm.skip_rms_norm(nested, skip)
     with pytest.raises(RuntimeError, match="strict mode"):
         fused_norm.skip_rms_norm(nested, x[0], strict=True)

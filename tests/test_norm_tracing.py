@@ -36,7 +36,9 @@ class Block(torch.nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.first = fused_norm.SkipLayerNorm(16, return_sum=True, return_stats=True, input_bias=True)
+        self.first = fused_norm.SkipLayerNorm(
+            16, return_sum=True, return_stats=True, input_bias=True
+        )
         self.second = fused_norm.RMSNorm(16, weight_offset=1.0)
         for parameter in self.parameters():
             torch.nn.init.normal_(parameter)
@@ -70,7 +72,9 @@ def test_compiled_jagged(device):
     x, s, w, _ = operands((9, 32), torch.float32, device).values()
     offsets = torch.tensor([0, 4, 9], device=device)
     nested = [torch.nested.nested_tensor_from_jagged(t, offsets) for t in (x, s)]
-    result = torch.compile(fused_norm.skip_rms_norm, fullgraph=True, backend="aot_eager")(*nested, w)
+    result = torch.compile(fused_norm.skip_rms_norm, fullgraph=True, backend="aot_eager")(
+        *nested, w
+    )
     assert_same_bits(result.values(), fused_norm.skip_rms_norm(x, s, w))
 
 

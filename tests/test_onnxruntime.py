@@ -22,7 +22,11 @@ def run_node(operator, domain, inputs, outputs):
         [helper.make_node(operator, list(feeds), names, domain=domain, epsilon=EPS)],
         operator,
         [helper.make_tensor_value_info(n, TYPES[t.dtype], t.shape) for n, t in feeds.items()],
-        [helper.make_tensor_value_info(n, TYPES[d], None) for n, d in zip(names, outputs, strict=True) if n],
+        [
+            helper.make_tensor_value_info(n, TYPES[d], None)
+            for n, d in zip(names, outputs, strict=True)
+            if n
+        ],
     )
     opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=9).SerializeToString()
@@ -44,7 +48,9 @@ def test_skip_norms(device, dtype, shape):
     )
     torch.testing.assert_close(
         fused_norm.skip_rms_norm(x, s, w, **options),
-        run_node("SkipSimplifiedLayerNormalization", "com.microsoft", [x, s, w, input_bias], outputs),
+        run_node(
+            "SkipSimplifiedLayerNormalization", "com.microsoft", [x, s, w, input_bias], outputs
+        ),
     )
 
 

@@ -4,7 +4,16 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import SKIP_NORM_, Guarded, assert_same_bits, check, check_softmax, forced_plan, operands, run
+from support import (
+    SKIP_NORM_,
+    Guarded,
+    assert_same_bits,
+    check,
+    check_softmax,
+    forced_plan,
+    operands,
+    run,
+)
 
 from fused_norm import _C
 
@@ -20,7 +29,10 @@ TIERS = [
             (16, [32768 * vectors - 8]),
         ]
     ),
-    *(({"access": access, "vectors": 3}, [8, 72, 384]) for access in ("aligned", "shifted", "mixed")),
+    *(
+        ({"access": access, "vectors": 3}, [8, 72, 384])
+        for access in ("aligned", "shifted", "mixed")
+    ),
     ({"streaming": True, "block": 32, "cluster": 1}, [8, 120, 512, 3592]),
     ({"streaming": True, "block": 128, "cluster": 1}, [1032, 14344]),
     ({"streaming": True, "block": 64, "cluster": 4}, [8, 28680]),
@@ -116,7 +128,9 @@ def test_every_problem_has_a_plan_that_covers_it(width, access, element_size, ma
     log_prob=st.booleans(),
     multiprocessors=st.sampled_from([16, 114, 132]),
 )
-def test_small_rows_and_small_k_never_reach_memory(n, k, log_prob, **rest):
+def test_every_product_has_a_plan(n, k, log_prob, **rest):
     kind = _C.plan_gemm(n=n, k=k, log_prob=log_prob, **rest).kind.name
     assert (kind == "sweep") == log_prob
-    assert kind != "workspace" or (n > 256 and k > 128)
+    assert kind != "workspace" or n > 2048 or k > 128
+    if k <= 128 and rest["m"] >= 16384 and not log_prob:
+        assert kind in ("once", "twice")

@@ -27,7 +27,9 @@ def test_any_dim(device, dtype, dim, is_causal):
     x = torch.randn(3, 5, 70, 41, device=device).to(dtype)
     check_softmax(x, dim, is_causal=is_causal, mask=x[0, :, :1] < 1)
     torch.testing.assert_close(fused_norm.softmax(x, dim), torch.softmax(x, dim))
-    torch.testing.assert_close(fused_norm.log_softmax(x, dim), torch.log_softmax(x.double(), dim).to(dtype))
+    torch.testing.assert_close(
+        fused_norm.log_softmax(x, dim), torch.log_softmax(x.double(), dim).to(dtype)
+    )
 
 
 def test_long_columns_have_the_bits_of_rows(device, dtype):
@@ -37,7 +39,9 @@ def test_long_columns_have_the_bits_of_rows(device, dtype):
 
 def test_float64(device):
     x = torch.randn(5, 333, dtype=torch.float64, device=device) * 30
-    torch.testing.assert_close(fused_norm.softmax(x, scale=0.1), (x * 0.1).softmax(-1), rtol=1e-13, atol=0)
+    torch.testing.assert_close(
+        fused_norm.softmax(x, scale=0.1), (x * 0.1).softmax(-1), rtol=1e-13, atol=0
+    )
     torch.testing.assert_close(fused_norm.log_softmax(x), x.log_softmax(-1), rtol=1e-13, atol=1e-15)
 
 
@@ -83,7 +87,11 @@ def test_masked_rows(device, dtype):
     x[1, 3] = x[2, 7] = nan
     result = check_softmax(x, mask=mask)
     assert (result[0] == 0).all()
-    assert result.isnan().all(1).tolist() == result.isnan().any(1).tolist() == [False, True, False, False]
+    assert (
+        result.isnan().all(1).tolist()
+        == result.isnan().any(1).tolist()
+        == [False, True, False, False]
+    )
     assert (check_softmax(x, mask=mask, log=True)[0] == -inf).all()
     assert (check_softmax(x[3], bias=torch.tensor(-inf, device=device)) == 0).all()
 
@@ -112,7 +120,9 @@ def test_any_call_is_right_and_indifferent_to_layout(device, data):
         "log": data.draw(st.booleans()),
         "dtype": data.draw(dtypes),
     }
-    clean = {k: t.expand(shape).clone(memory_format=torch.contiguous_format) for k, t in tensors.items()}
+    clean = {
+        k: t.expand(shape).clone(memory_format=torch.contiguous_format) for k, t in tensors.items()
+    }
     assert_same_bits(check_softmax(**tensors, **options), check_softmax(**clean, **options))
 
 
@@ -120,7 +130,9 @@ def test_refusals(device):
     x = torch.randn(2, 3, 4, device=device)
     for message, arguments in {
         "mask has dtype float32; it must be bool": {"mask": x},
-        "mask has shape [2, 4]; it must broadcast to input's shape, [2, 3, 4]": {"mask": x[:, 0] > 0},
+        "mask has shape [2, 4]; it must broadcast to input's shape, [2, 3, 4]": {
+            "mask": x[:, 0] > 0
+        },
         "bias has shape [1, 2, 3, 4]": {"bias": x[None]},
         "bias has dtype bool": {"bias": x > 0},
         "scale is nan": {"scale": nan},

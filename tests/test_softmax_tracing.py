@@ -59,7 +59,9 @@ def test_export(device):
     heads = Heads().to(device)
     dims = {0: torch.export.Dim("batch"), 1: torch.export.Dim("tokens")}
     file = io.BytesIO()
-    torch.export.save(torch.export.export(heads, inputs(3, 5, device), dynamic_shapes=(dims, dims)), file)
+    torch.export.save(
+        torch.export.export(heads, inputs(3, 5, device), dynamic_shapes=(dims, dims)), file
+    )
     file.seek(0)
     assert_runs_like(torch.export.load(file).module(), heads, inputs(2, 9, device))
 

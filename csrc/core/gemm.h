@@ -6,6 +6,12 @@
 
 namespace fused_norm {
 
+// The rows that a block multiplies: those from `first` on of one matrix of the batch.
+struct RowBlock {
+  Position matrix;
+  int first;
+};
+
 struct Gemm {
   enum Slot : int {
     kA,  // [m, k]

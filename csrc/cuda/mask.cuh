@@ -12,11 +12,8 @@ class Mask {
   FN_KERNEL void fetch(const Rows& rows, int slot, const Span& span) {
     const int64_t step = rows.column_step[slot];
     const std::byte* start = rows.address(slot, span.row, span.first * step);
-    const auto low_bits = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(start));
-    // Whole words may take in the next row's bytes, but none past the tensor's end.
-    const uint32_t after = (low_bits + span.count + 3) & ~3U;
-    if (step == 1 && after - rows.end[slot] - 1 >= 3) [[likely]] {
-      fetch_words(start, low_bits % 4, span);
+    if (step == 1) [[likely]] {
+      fetch_words(start, rows.end[slot], span);
     } else {
       fetch_bytes(start, step, span);
     }
@@ -30,16 +27,37 @@ class Mask {
  private:
   static constexpr int kWords = kLength / 4;
 
-  FN_KERNEL void fetch_words(const std::byte* start, int skew, const Span& span) {
+  FN_KERNEL void fetch_words(const std::byte* start, uint32_t end, const Span& span) {
+    const int skew = reinterpret_cast<uintptr_t>(start) % 4;
+    start -= skew;  // stays in the allocation, which is aligned
     shift_ = skew * 8;
+    // The last word may take in the next row's bytes, but none past the tensor's end.
     const int needed = span.count == 0 ? 0 : skew + span.count;
+    const uint32_t after =
+        static_cast<uint32_t>(reinterpret_cast<uintptr_t>(start)) + ((needed + 3) & -4);
+    const bool ragged = after - end - 1 < 3 && needed % 4 != 0;
+    const int limit = ragged ? needed & -4 : needed;
 #pragma unroll
     for (int k = 0; k < kVectors; ++k) {
       const int offset = span.vector(k) * kLength;
 #pragma unroll
       for (int i = 0; i <= kWords; ++i) {
-        const bool wanted = 4 * i < needed - offset && (i < kWords || skew != 0);
-        words_[k][i] = ptx::load<uint32_t>(start - skew + offset + 4 * i, wanted);
+        const bool wanted = 4 * i < limit - offset && (i < kWords || skew != 0);
+        words_[k][i] = ptx::load<uint32_t>(start + offset + 4 * i, wanted);
+      }
+    }
+    if (!ragged) return;
+    uint32_t last = 0;
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      if (i < needed % 4)
+        last |= uint32_t{__ldca(reinterpret_cast<const uint8_t*>(start) + limit + i)} << 8 * i;
+    }
+#pragma unroll
+    for (int k = 0; k < kVectors; ++k) {
+#pragma unroll
+      for (int i = 0; i <= kWords; ++i) {
+        if (4 * i == limit - span.vector(k) * kLength) words_[k][i] = last;
       }
     }
   }

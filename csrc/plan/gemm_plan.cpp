@@ -2,32 +2,145 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 #include <stdexcept>
 
 namespace fused_norm {
 namespace {
 
 constexpr int kMaxCluster = 8;
+constexpr int kShallowK = 128;
 constexpr int kMaxTwiceK = 256;
 // Two blocks to a multiprocessor, each of which also takes 1 KiB for the system.
 constexpr int kHalfSharedBytes = 113 * 1024;
 constexpr int64_t kMaxExtent = int64_t{1} << 30;
 
-GemmKind choose_kind(const GemmProblem& problem) {
+constexpr int kMaxOnceN = 256 * kMaxCluster;
+
+int64_t count_blocks(const GemmProblem& problem, int groups) {
+  return problem.batch * ceil_div(problem.m, groups * kBox);
+}
+
+// Estimates are in microseconds, fitted to an H100. They only have to rank the plans.
+double memory_time(const GemmProblem& p) {
+  const auto elements =
+      static_cast<double>(p.batch) * static_cast<double>((p.m + p.n) * p.k + p.m * p.n);
+  return 2 * elements / 2.8e6;
+}
+
+double workspace_time(const GemmProblem& p) {
+  const double logits = static_cast<double>(p.batch) * static_cast<double>(p.m * p.n);
+  return 3.8 + 1.1 * std::max(2 * logits * static_cast<double>(p.k) / 700e6, memory_time(p)) +
+         logits * 2.1e-6;
+}
+
+struct OnceShape {
+  int groups;
+  int tile;
+  double per_k_box;     // with a multiprocessor to itself
+  double shared_k_box;  // with a second block on it; 0 if there is no room for one
+  double per_normalize;
+};
+constexpr std::array kDeepShapes{OnceShape{1, 64, 0.29, 0.33, 1}, OnceShape{1, 128, 0.3, 0.48, 1.5},
+                                 OnceShape{2, 256, 0.6, 0, 3.3}};
+
+double once_time(const OnceShape& shape, const GemmProblem& problem, const DeviceFacts& device) {
+  const int64_t n_blocks = ceil_div(problem.n, shape.tile);
+  if (n_blocks > kMaxCluster) return std::numeric_limits<double>::infinity();
+  const int64_t blocks = count_blocks(problem, shape.groups) * n_blocks;
+  // Clusters of more than two blocks leave some multiprocessors of each group of them unused.
+  const int64_t usable = n_blocks > 2 ? device.multiprocessors * 10 / 11 : device.multiprocessors;
+  const bool shared = shape.shared_k_box > 0 && blocks > usable;
+  const double per_block = static_cast<double>(ceil_div(problem.k, kBox)) *
+                               (shared ? shape.shared_k_box : shape.per_k_box) +
+                           shape.per_normalize + (n_blocks > 1 ? 1 : 0);
+  const auto waves = static_cast<double>(ceil_div(blocks, shared ? 2 * usable : usable));
+  return 2 + std::max(waves * per_block, memory_time(problem));
+}
+
+const OnceShape& best_deep_shape(const GemmProblem& problem, const DeviceFacts& device) {
+  return *std::min_element(kDeepShapes.begin(), kDeepShapes.end(),
+                           [&](const auto& a, const auto& b) {
+                             return once_time(a, problem, device) < once_time(b, problem, device);
+                           });
+}
+
+GemmKind choose_kind(const GemmProblem& problem, const DeviceFacts& device) {
   if (problem.log_prob) return GemmKind::kSweep;
-  if (problem.n <= 256) return GemmKind::kOnce;
-  if (problem.k <= 128) return GemmKind::kTwice;
-  return problem.n <= 1024 ? GemmKind::kOnce : GemmKind::kWorkspace;
+  if (problem.n > kMaxOnceN) {
+    // A block goes through its columns alone, so few blocks would leave the device idle.
+    const bool busy = problem.m >= kBox / 2 &&
+                      count_blocks(problem, 1) * 3 >= int64_t{2} * device.multiprocessors;
+    return problem.k <= kMaxTwiceK && busy ? GemmKind::kTwice : GemmKind::kWorkspace;
+  }
+  // With few rows and a long k, cuBLAS wins by dividing k among the multiprocessors.
+  const bool faster = problem.k <= kShallowK || once_time(best_deep_shape(problem, device), problem,
+                                                          device) <= workspace_time(problem);
+  return faster ? GemmKind::kOnce : GemmKind::kWorkspace;
 }
 
 void shape_once(GemmPlan& plan, const GemmProblem& problem, const DeviceFacts& device,
                 const GemmRequest& request) {
-  plan.tile = request.tile.value_or(problem.n <= 64 ? 64 : (problem.n <= 128 ? 128 : 256));
+  if (problem.k > kShallowK) {
+    const OnceShape& shape = best_deep_shape(problem, device);
+    plan.tile = shape.tile;
+    plan.groups = std::min(plan.groups, shape.groups);
+  } else {
+    // Normalising is most of the work: two blocks to a multiprocessor take turns at it, and a
+    // padded column costs as much as a real one.
+    const bool less_padding = problem.n <= kMaxOnceN / 2 && ceil_div(problem.n, 128) % 2 == 1;
+    plan.tile = problem.n <= kBox ? kBox : (less_padding ? 128 : 256);
+    if (plan.tile == 256 || problem.n <= 128) plan.groups = 1;
+  }
+  plan.tile = request.tile.value_or(plan.tile);
+  plan.groups = request.groups.value_or(plan.groups);
   plan.n_blocks = static_cast<int>(ceil_div(problem.n, plan.tile));
-  const int64_t blocks = problem.batch * ceil_div(problem.m, plan.rows()) * plan.n_blocks;
-  const int64_t wanted = std::min({device.multiprocessors / blocks, problem.k / (4 * kBox),
-                                   int64_t{kMaxCluster / plan.n_blocks}});
-  plan.k_blocks = request.k_blocks.value_or(static_cast<int>(std::max<int64_t>(wanted, 1)));
+  const bool shares_b = plan.n_blocks == 1 && plan.tile == 256 && problem.k >= 1024 &&
+                        problem.m >= int64_t{16} * plan.rows();
+  plan.m_blocks = request.m_blocks.value_or(shares_b ? 2 : 1);
+}
+
+// Two blocks share a multiprocessor if each needs only half of its registers and shared memory.
+bool shares_multiprocessor(const GemmPlan& plan, int64_t k) {
+  return plan.groups == 1 || (plan.groups == 2 && plan.tile < 256 &&
+                              plan.resident_bytes(static_cast<int>(k)) <= 4 * kBoxBytes);
+}
+
+// The groups to a block that finish soonest. Each group on a multiprocessor adds 0.42 of what a
+// tile's latencies cost.
+int choose_twice_groups(GemmPlan plan, const GemmProblem& problem, const DeviceFacts& device) {
+  int best = 1;
+  double least = std::numeric_limits<double>::infinity();
+  for (plan.groups = 1; plan.groups <= 4; ++plan.groups) {
+    const int64_t each = ceil_div(count_blocks(problem, plan.groups), device.multiprocessors);
+    const int64_t waves = ceil_div(each, shares_multiprocessor(plan, problem.k) ? 2 : 1);
+    const double time = static_cast<double>(waves) + 0.42 * static_cast<double>(each * plan.groups);
+    if (time < least) {
+      best = plan.groups;
+      least = time;
+    }
+  }
+  return best;
+}
+
+// The fewest slices that keep the device busy: each further block starts with an empty pipeline.
+int choose_slices(int row_blocks, int tiles, const GemmProblem& problem,
+                  const DeviceFacts& device) {
+  constexpr int kMostWaves = 8;
+  constexpr int64_t kStartInK = 1024;  // a block's start costs as much as this much of k
+  int best = 1;
+  int64_t least = INT64_MAX;
+  for (int waves = 1; waves <= kMostWaves; ++waves) {
+    const int slices = std::clamp(waves * device.multiprocessors / row_blocks, 1, tiles);
+    const int64_t cost = ceil_div(int64_t{row_blocks} * slices, device.multiprocessors) *
+                         (ceil_div(tiles, slices) * (problem.k + 256) + kStartInK);
+    // Blocks that start together share what they read, which is worth a few idle multiprocessors.
+    if (cost + cost / 20 < least) {
+      best = slices;
+      least = cost;
+    }
+  }
+  return best;
 }
 
 void shape_sweep(GemmPlan& plan, const GemmProblem& problem, const DeviceFacts& device,
@@ -37,42 +150,40 @@ void shape_sweep(GemmPlan& plan, const GemmProblem& problem, const DeviceFacts& 
   const int row_blocks = plan.row_blocks(static_cast<int>(problem.m));
   const auto tiles = static_cast<int>(ceil_div(problem.n, plan.tile));
   plan.slices =
-      std::min(tiles, request.slices.value_or(ceil_div(8 * device.multiprocessors, row_blocks)));
-  plan.band = ceil_div(request.band.value_or(16), plan.m_blocks) * plan.m_blocks;
+      std::min(tiles, request.slices.value_or(choose_slices(row_blocks, tiles, problem, device)));
+  constexpr int64_t kBandBytes = 32 << 20;
+  const auto band =
+      static_cast<int>(std::clamp<int64_t>(kBandBytes / (plan.rows() * problem.k * 2), 1, 64));
+  plan.band = ceil_div(request.band.value_or(band), plan.m_blocks) * plan.m_blocks;
 }
 
 int choose_stages(GemmPlan plan, const GemmProblem& problem) {
   const auto k = static_cast<int>(problem.k);
-  const int budget = plan.tile < 256 && plan.groups <= 2 && plan.k_blocks == 1 &&
-                             plan.resident_bytes(k) <= 4 * kBoxBytes
-                         ? kHalfSharedBytes
-                         : kMaxSharedBytes;
+  const bool halves = shares_multiprocessor(plan, k);
   plan.stages = kMaxStages;
-  if (plan.kind == GemmKind::kOnce)
-    plan.stages = std::min(kMaxStages, ceil_div(k, kBox * plan.k_blocks));
-  while (plan.stages > 2 && plan.shared_bytes(k) > budget) --plan.stages;
+  while (plan.stages > 2 && plan.shared_bytes(k) > (halves ? kHalfSharedBytes : kMaxSharedBytes))
+    --plan.stages;
   return plan.stages;
 }
 
 bool runs(const GemmPlan& plan, const GemmProblem& problem, const DeviceFacts& device) {
   const auto k = static_cast<int>(problem.k);
-  const int k_boxes = ceil_div(k, kBox);
   const bool twice = plan.kind == GemmKind::kTwice;
   return (plan.kind == GemmKind::kSweep) == problem.log_prob &&
          (plan.tile == 64 || plan.tile == 128 || plan.tile == 256) &&
-         plan.groups <= (twice ? 4 : 2) && (!twice || k <= kMaxTwiceK) && plan.m_blocks <= 2 &&
-         plan.cluster() <= std::min(kMaxCluster, device.max_cluster) && plan.k_blocks <= k_boxes &&
+         plan.groups <= (plan.tile == 256 ? 2 : 4) && (!twice || k <= kMaxTwiceK) &&
+         plan.m_blocks <= (plan.n_blocks == 1 ? 2 : 1) &&
+         plan.cluster() <= std::min(kMaxCluster, device.max_cluster) &&
          // A stage is released only once the next one's product is under way.
-         plan.stages >= std::min(2, ceil_div(k_boxes, plan.k_blocks)) &&
-         plan.stages <= kMaxStages && plan.shared_bytes(k) <= kMaxSharedBytes;
+         plan.stages >= 2 && plan.stages <= kMaxStages && plan.shared_bytes(k) <= kMaxSharedBytes;
 }
 
 }  // namespace
 
 GemmPlan plan_gemm(const GemmProblem& problem, const DeviceFacts& device,
                    const GemmRequest& request) {
-  for (const auto& count : {request.tile, request.groups, request.stages, request.k_blocks,
-                            request.m_blocks, request.slices, request.band}) {
+  for (const auto& count : {request.tile, request.groups, request.stages, request.m_blocks,
+                            request.slices, request.band}) {
     if (count.value_or(1) < 1)
       throw std::invalid_argument("a requested plan needs positive counts");
   }
@@ -82,12 +193,14 @@ GemmPlan plan_gemm(const GemmProblem& problem, const DeviceFacts& device,
   const bool addressable = std::max({problem.m, problem.n, problem.k}) <= kMaxExtent &&
                            problem.batch * ceil_div(problem.m, kBox) <= kMaxExtent / kMaxCluster;
   const bool fusable = problem.fusable && addressable && problem.k > 0;
-  plan.kind = request.kind.value_or(fusable ? choose_kind(problem) : GemmKind::kWorkspace);
+  plan.kind = request.kind.value_or(fusable ? choose_kind(problem, device) : GemmKind::kWorkspace);
   if (plan.kind == GemmKind::kWorkspace) return plan;
   if (!fusable) throw std::invalid_argument("no kernel runs this problem without a workspace");
 
   plan.groups = request.groups.value_or(problem.m <= kBox ? 1 : 2);
   if (plan.kind == GemmKind::kOnce) shape_once(plan, problem, device, request);
+  if (plan.kind == GemmKind::kTwice)
+    plan.groups = request.groups.value_or(choose_twice_groups(plan, problem, device));
   if (plan.kind == GemmKind::kSweep) shape_sweep(plan, problem, device, request);
   plan.stages = request.stages.value_or(choose_stages(plan, problem));
   if (!runs(plan, problem, device))
@@ -100,9 +213,8 @@ std::string to_string(const GemmPlan& plan) {
   std::string text = kKindNames.at(static_cast<size_t>(plan.kind));
   if (plan.kind == GemmKind::kWorkspace) return text;
   return text + " tile=" + std::to_string(plan.rows()) + "x" + std::to_string(plan.tile) +
-         " stages=" + std::to_string(plan.stages) +
-         " cluster(m,n,k)=" + std::to_string(plan.m_blocks) + "," + std::to_string(plan.n_blocks) +
-         "," + std::to_string(plan.k_blocks) + " slices=" + std::to_string(plan.slices);
+         " stages=" + std::to_string(plan.stages) + " cluster=" + std::to_string(plan.m_blocks) +
+         "x" + std::to_string(plan.n_blocks) + " slices=" + std::to_string(plan.slices);
 }
 
 }  // namespace fused_norm

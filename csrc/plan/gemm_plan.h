@@ -42,21 +42,20 @@ struct GemmPlan {
   int tile = 128;  // columns
   int groups = 2;  // per block
   int stages = 1;
-  // Blocks of a cluster that divide n, that divide k, and that share b for different rows.
+  // Blocks of a cluster that divide n, or that share b for different rows.
   int n_blocks = 1;
-  int k_blocks = 1;
   int m_blocks = 1;
   int slices = 1;  // kSweep: parts of n, each with blocks of its own
   int band = 1;    // kSweep: row blocks that run together, so that their `a` stays in L2
   int64_t workspace_bytes = 0;
 
   FN_HOST_DEVICE int rows() const { return groups * kBox; }
-  FN_HOST_DEVICE int cluster() const { return n_blocks * k_blocks * m_blocks; }
+  FN_HOST_DEVICE int cluster() const { return n_blocks * m_blocks; }
   FN_HOST_DEVICE int warps() const { return groups * kGroupThreads / kWarpSize; }
   FN_HOST_DEVICE int row_blocks(int m) const { return ceil_div(m, rows() * m_blocks) * m_blocks; }
 
-  // Shared memory holds all of `a` (kTwice), the stages, the staging area (kTwice), and last the
-  // barriers. After its product, kOnce lays partial sums, staging and statistics over the stages.
+  // Shared memory holds all of `a` (kTwice), the stages, each warp's staging area and its slots
+  // for the totals of other blocks, and last the pipeline's barriers.
   FN_HOST_DEVICE int resident_bytes(int k) const {
     return kind == GemmKind::kTwice ? groups * ceil_div(k, kBox) * kBoxBytes : 0;
   }
@@ -64,15 +63,16 @@ struct GemmPlan {
     return ((kind == GemmKind::kTwice ? 0 : groups) + tile / kBox) * kBoxBytes;
   }
   FN_HOST_DEVICE int staging_offset(int k) const {
-    if (kind != GemmKind::kOnce) return resident_bytes(k) + stages * stage_bytes();
-    return k_blocks > 1 ? rows() * tile * 4 : 0;
+    return resident_bytes(k) + stages * stage_bytes();
   }
-  FN_HOST_DEVICE int statistics_offset(int k) const {
+  FN_HOST_DEVICE int exchange_offset(int k) const {
     return staging_offset(k) + (kind == GemmKind::kSweep ? 0 : warps() * kStagingBytes);
   }
+  FN_HOST_DEVICE int exchange_bytes() const {
+    return n_blocks == 1 ? 0 : 16 + 2 * n_blocks * kWarpRows * 8;
+  }
   FN_HOST_DEVICE int barriers_offset(int k) const {
-    const int end = statistics_offset(k) + (kind == GemmKind::kOnce ? rows() * 8 : 0);
-    return end > stages * stage_bytes() ? end : stages * stage_bytes();
+    return exchange_offset(k) + warps() * exchange_bytes();
   }
   int shared_bytes(int k) const { return barriers_offset(k) + kBarrierBytes; }
 };
@@ -83,7 +83,6 @@ struct GemmRequest {
   std::optional<int> tile;
   std::optional<int> groups;
   std::optional<int> stages;
-  std::optional<int> k_blocks;
   std::optional<int> m_blocks;
   std::optional<int> slices;
   std::optional<int> band;

@@ -47,9 +47,8 @@ class ResidentPlanner {
                        problem.rows * device.max_cluster <= device.multiprocessors) {}
 
   void shape(RowPlan& plan, const PlanRequest& request) const {
-    const bool widest = threads_for(kMaxVectorsPerThread) > most_threads(device_);
     const int usual = latency_bound_ ? fewest_vectors() : cheapest_vectors();
-    plan.vectors = request.vectors.value_or(widest ? 2 * kMaxVectorsPerThread : usual);
+    plan.vectors = request.vectors.value_or(wants_eight() ? 2 * kMaxVectorsPerThread : usual);
     const int threads = threads_for(plan.vectors);
     if (threads <= kWarpSize && request.cluster.value_or(1) == 1) {
       plan.threads = threads;
@@ -71,8 +70,17 @@ class ResidentPlanner {
     return static_cast<int>(power_of_two_above(std::max(threads, vectors)));
   }
 
+  // Where they exist, from the width at which even they need a cluster.
+  bool wants_eight() const {
+    const int most =
+        most_vectors(vector_length(access_, problem_.element_size), problem_.most_streams);
+    return device_.max_cluster > 1 && most > kMaxVectorsPerThread &&
+           threads_for(most) > kMaxThreadsPerBlock;
+  }
+
   int fewest_vectors() const {
-    const int limit = std::max(device_.max_cluster * 256, 512);
+    // Beyond this, the exchange between warps costs more than shorter threads save.
+    const int limit = device_.max_cluster > 1 ? 1024 : 512;
     int vectors = 1;
     while (vectors < kMaxVectorsPerThread && threads_for(vectors) > limit) {
       vectors *= 2;
@@ -144,7 +152,7 @@ class ResidentPlanner {
     plan.early_trigger =
         latency_bound_ ||
         (plan.scope() != Scope::kWarp &&
-         warps * 2 <= device_.multiprocessors * warps_per_multiprocessor(plan.vectors));
+         warps * 2 <= int64_t{device_.multiprocessors} * warps_per_multiprocessor(plan.vectors));
     if (bytes <= kMiB) return;
     if (bytes <= 16 * kMiB) {
       // A wave or two: each row is asked for while the previous kernel drains.

@@ -60,7 +60,6 @@ void bind_gemm_plans(py::module_& module) {
       .def_readwrite("tile", &GemmRequest::tile)
       .def_readwrite("groups", &GemmRequest::groups)
       .def_readwrite("stages", &GemmRequest::stages)
-      .def_readwrite("k_blocks", &GemmRequest::k_blocks)
       .def_readwrite("m_blocks", &GemmRequest::m_blocks)
       .def_readwrite("slices", &GemmRequest::slices)
       .def_readwrite("band", &GemmRequest::band)

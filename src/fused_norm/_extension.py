@@ -4,7 +4,7 @@ import torch
 
 from fused_norm import _build
 
-if _build.TORCH_VERSION != torch.__version__:
+if torch.__version__ != _build.TORCH_VERSION:
     raise ImportError(
         f"fused_norm was built for PyTorch {_build.TORCH_VERSION}, but this is PyTorch "
         f"{torch.__version__}. Build it again, from its source folder or git URL: "

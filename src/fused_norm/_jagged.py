@@ -17,7 +17,9 @@ class Packing:
         self.function = function
         self.input = input
         if not is_jagged(input):
-            raise RuntimeError(f"{function}: input is dense; beside a jagged tensor it must be jagged")
+            raise RuntimeError(
+                f"{function}: input is dense; beside a jagged tensor it must be jagged"
+            )
         self.dense_rank = input.dim() - 1 - input._ragged_idx
         if rank > self.dense_rank:
             raise RuntimeError(

@@ -230,7 +230,11 @@ class LinearSoftmax(nn.Linear):
 
     def forward(self, input: Tensor) -> Any:
         return softmaxes.gemm_softmax(
-            input, self.weight.T, bias=self.bias, log=self.log, out_dtype=self.out_dtype or input.dtype
+            input,
+            self.weight.T,
+            bias=self.bias,
+            log=self.log,
+            out_dtype=self.out_dtype or input.dtype,
         )
 
     def extra_repr(self) -> str:

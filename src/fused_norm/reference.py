@@ -68,7 +68,9 @@ def norm(
             x = x + skip.to(working) * skip_scale
         rounded, x = x.to(rounded.dtype), x.double()
     if eps is None:
-        eps = 1e-5 if centered else torch.finfo(torch.promote_types(rounded.dtype, torch.float32)).eps
+        eps = (
+            1e-5 if centered else torch.finfo(torch.promote_types(rounded.dtype, torch.float32)).eps
+        )
 
     mean = x.mean(-1, keepdim=True) if centered else torch.zeros_like(x[..., :1])
     rstd = torch.rsqrt((x - mean).square().mean(-1, keepdim=True) + eps)
@@ -137,7 +139,10 @@ def softmax(
     return ExpectedSoftmax(
         Expected(logs, slack) if log else Expected(logs.exp(), logs.exp() * slack + flushed),
         Expected(maximum, slack.masked_fill(logits != maximum, 0).amax(dim, keepdim=True)),
-        Expected(logits.logsumexp(dim, keepdim=True), shared_slack + round_off * maximum.abs().nan_to_num(0, 0)),
+        Expected(
+            logits.logsumexp(dim, keepdim=True),
+            shared_slack + round_off * maximum.abs().nan_to_num(0, 0),
+        ),
     )
 
 

@@ -35,7 +35,8 @@ def replay_time(calls: Sequence[Call], length: int, replays: int = 9) -> float:
             graph.replay()
             event.record()
         stream.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in pairwise(events)) * 1e3 / length
+    milliseconds: list[float] = [a.elapsed_time(b) for a, b in pairwise(events)]
+    return statistics.median(milliseconds) * 1e3 / length
 
 
 def wall_time(call: Call, device: torch.device, seconds: float = 0.1, rounds: int = 9) -> float:

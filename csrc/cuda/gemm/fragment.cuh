@@ -11,9 +11,11 @@
 namespace fused_norm::cuda {
 
 // Of some of a row's logits x, with w = exp(unit * (x - shift_for(maximum))).
-struct alignas(8) Totals {
-  float maximum = kMinusInfinity;
-  float sum = 0;  // of w
+struct Totals {
+  float maximum;
+  float sum;  // of w
+
+  static FN_KERNEL Totals none() { return {kMinusInfinity, 0}; }
 };
 
 // A warp has 16 rows of the tile. Each of its threads holds two of them, 8 apart, and of every 8
@@ -25,9 +27,13 @@ class Fragment {
   static constexpr int kBlocks = kTile / 8;
   float values[kTile / 2];
 
-  FN_KERNEL Fragment(const Gemm& gemm, const Position& position, int warp_first_row)
-      : gemm_(gemm), position_(position), first_row_(warp_first_row) {
+  FN_KERNEL explicit Fragment(const Gemm& gemm) : gemm_(gemm) {
     each([](float& x, int) { x = 0; });
+  }
+
+  FN_KERNEL void place(const RowBlock& rows, int warp) {
+    position_ = rows.matrix;
+    first_row_ = rows.first + warp * kWarpRows;
   }
 
   static FN_KERNEL int lane() { return threadIdx.x % kWarpSize; }
@@ -63,9 +69,10 @@ class Fragment {
     }
   }
 
-  // Takes this thread's logits into its totals. Calls visit(x, element, w, log2 w) on the way, and
-  // before it rescale(half, factor, log2 factor) with what the sums so far are multiplied by.
-  template <class Rescale, class Visit>
+  // Takes this thread's logits into its totals and, with kWeights, leaves each one's w in its
+  // place. Calls rescale(half, factor, log2 factor) with what the sums so far are multiplied by,
+  // and then visit(element, w, log2 w).
+  template <bool kWeights = true, class Rescale, class Visit>
   FN_KERNEL void absorb(Totals (&totals)[2], Rescale rescale, Visit visit) {
     float maxima[4] = {totals[0].maximum, values[1], totals[1].maximum, values[3]};
     each([&](float& x, int e) { maxima[e % 4] = fmaxf(maxima[e % 4], x); });
@@ -85,19 +92,22 @@ class Fragment {
     each([&](float& x, int e) {
       const float exponent = (x - shifts[half(e)]) * c;
       const float weight = ptx::exp2(exponent);
-      sums[e % 4] += weight;
-      visit(x, e, weight, exponent);
+      visit(e, weight, exponent);
+      // In place, no exponential waits for a free register.
+      if constexpr (kWeights) {
+        x = weight;
+      } else {
+        sums[e % 4] += weight;
+      }
     });
+    if constexpr (kWeights) each([&](float& x, int e) { sums[e % 4] += x; });
     totals[0].sum = sums[0] + sums[1];
     totals[1].sum = sums[2] + sums[3];
   }
-  template <class Visit>
-  FN_KERNEL void absorb(Totals (&totals)[2], Visit visit) {
-    absorb(
-        totals, [](int, float, float) {}, visit);
-  }
+  template <bool kWeights = true>
   FN_KERNEL void absorb(Totals (&totals)[2]) {
-    absorb(totals, [](float&, int, float, float) {});
+    absorb<kWeights>(
+        totals, [](int, float, float) {}, [](int, float, float) {});
   }
 
   // What weights relative to `part` are multiplied by to be relative to `maximum`.
@@ -122,19 +132,13 @@ class Fragment {
     return divisor_for(whole_row.sum, gemm_.causal || has(Gemm::kBias) || has(Gemm::kMask));
   }
 
-  // From logits to the result.
-  FN_KERNEL void normalize(const Totals (&whole_rows)[2]) {
-    const float shifts[2] = {shift_for(whole_rows[0].maximum), shift_for(whole_rows[1].maximum)};
-    const float logs[2] = {-__log2f(divisor(whole_rows[0])), -__log2f(divisor(whole_rows[1]))};
-    if (gemm_.log) {
-      const float u = unit();
-      each([&](float& x, int e) {
-        x = fmaf(x - shifts[half(e)], u, logs[half(e)] * std::numbers::ln2_v<float>);
-      });
-    } else {
-      const float c = rate();
-      each([&](float& x, int e) { x = ptx::exp2(fmaf(x - shifts[half(e)], c, logs[half(e)])); });
-    }
+  // These two lead from logits to the result.
+  FN_KERNEL void take_logarithms(const Totals (&whole_rows)[2]) {
+    subtract_totals(whole_rows, unit(), std::numbers::ln2_v<float>);
+  }
+  FN_KERNEL void take_probabilities(const Totals (&whole_rows)[2]) {
+    subtract_totals(whole_rows, rate(), 1);
+    each([](float& x, int) { x = ptx::exp2(x); });
   }
 
   FN_KERNEL void put_statistics(const Totals (&whole_rows)[2]) const {
@@ -154,10 +158,11 @@ class Fragment {
       if constexpr (sizeof(T) == 4) {
         store_floats(tile_first);
       } else {
+        std::byte* start = address<std::byte>(Gemm::kResult, first_row_) + 2 * int64_t{tile_first};
 #pragma unroll
         for (int box = 0; box < kTile / kBox; ++box) {
           stage<T>(box, staging);
-          drain(tile_first + box * kBox, staging);
+          drain(start + box * kBox * 2, gemm_.n - tile_first - box * kBox, staging);
         }
       }
     });
@@ -172,6 +177,14 @@ class Fragment {
  private:
   FN_KERNEL bool has(int slot) const {
     return kOperands && gemm_.has(slot);
+  }
+
+  // To the logarithms of the probabilities, in a base that the two factors choose.
+  FN_KERNEL void subtract_totals(const Totals (&whole_rows)[2], float per_logit, float per_bit) {
+    const float shifts[2] = {shift_for(whole_rows[0].maximum), shift_for(whole_rows[1].maximum)};
+    const float logs[2] = {-__log2f(divisor(whole_rows[0])) * per_bit,
+                           -__log2f(divisor(whole_rows[1])) * per_bit};
+    each([&](float& x, int e) { x = fmaf(x - shifts[half(e)], per_logit, logs[half(e)]); });
   }
 
   // Within bounds that keep rate() a normal number.
@@ -254,7 +267,7 @@ class Fragment {
   }
 
   // Rows of 64 elements, whose 16-byte pieces are permuted to spread a column over the banks.
-  static FN_KERNEL std::byte* piece(std::byte* staging, int row, int index) {
+  static FN_KERNEL std::byte* piece(std::byte* staging, uint32_t row, uint32_t index) {
     return staging + row * kBox * 2 + (index ^ row % 8) * 16;
   }
 
@@ -271,28 +284,39 @@ class Fragment {
     __syncwarp();
   }
 
-  FN_KERNEL void drain(int first, std::byte* staging) const {
-    const int64_t step = gemm_.row_step[Gemm::kResult];
+  // `columns` of the result's are left at `start`.
+  FN_KERNEL void drain(std::byte* start, int columns, std::byte* staging) const {
+    const uint64_t step = 2U * gemm_.n;
     const int rows = gemm_.m - first_row_;
-    std::byte* start = address<std::byte>(Gemm::kResult, first_row_) + 2 * int64_t{first};
     if (gemm_.n % 8 == 0) [[likely]] {
       const int index = lane() % 8;
-      start += lane() / 8 * step + index * 16;
+      const int row = lane() / 8;
+      uint4 pieces[kWarpRows / 4];
 #pragma unroll
-      for (int i = 0; i < kWarpRows / 4; ++i) {
-        const int row = 4 * i + lane() / 8;
-        ptx::store16(start + 4 * i * step,
-                     *reinterpret_cast<const uint4*>(piece(staging, row, index)),
-                     row < rows && first + 8 * index < gemm_.n);
-      }
+      for (int i = 0; i < kWarpRows / 4; ++i)
+        pieces[i] = *reinterpret_cast<const uint4*>(piece(staging, row + 4 * i, index));
+      const int left = 8 * index < columns ? rows - row : 0;
+      start += row * step + index * 16;
+#pragma unroll
+      for (int i = 0; i < kWarpRows / 4; ++i, start += 4 * step)
+        ptx::store16(start, pieces[i], 4 * i < left);
       return;
     }
-#pragma unroll 4
-    for (int row = 0; row < kWarpRows; ++row, start += step) {
+    const int column = ptx::pinned(lane());
+    start += 2 * column;
+#pragma unroll 1
+    for (int first = 0; first < kWarpRows; first += 4) {
+      uint16_t elements[8];
 #pragma unroll
-      for (int column = lane(), i = 0; i < kBox / kWarpSize; ++i, column += kWarpSize) {
-        const auto* source = reinterpret_cast<const uint16_t*>(piece(staging, row, column / 8));
-        ptx::store(start + 2 * column, source[column % 8], row < rows && first + column < gemm_.n);
+      for (int i = 0; i < 8; ++i) {
+        elements[i] = reinterpret_cast<const uint16_t*>(
+            piece(staging, first + i / 2, column / 8 + i % 2 * 4))[column % 8];
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i, start += step) {
+        ptx::store(start, elements[2 * i], first + i < rows && column < columns);
+        ptx::store(start + 2 * kWarpSize, elements[2 * i + 1],
+                   first + i < rows && column + kWarpSize < columns);
       }
     }
   }

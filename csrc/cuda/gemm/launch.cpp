@@ -1,8 +1,11 @@
 #include "cuda/gemm/launch.h"
 
+#include <algorithm>
 #include <array>
+#include <map>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 
 #include "cuda/gemm/kernels.h"
 #include "cuda/launch.h"
@@ -50,6 +53,23 @@ CUtensorMap tensor_map(const Gemm& gemm, int slot) {
   return map;
 }
 
+// How many blocks of this shape the current device runs at once. It depends on how the device's
+// multiprocessors are grouped, which only the runtime knows; asking takes microseconds.
+uint32_t resident_blocks(const void* kernel, const LaunchShape& shape) {
+  int device = 0;
+  check(cudaGetDevice(&device));
+  thread_local std::map<std::tuple<int, const void*, uint32_t, uint32_t, int>, int> known;
+  int& clusters = known[{device, kernel, shape.block.x, shape.cluster.x, shape.shared_bytes}];
+  if (clusters == 0) {
+    cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+    cluster.val.clusterDim = {shape.cluster.x, 1, 1};
+    const cudaLaunchConfig_t config{
+        shape.cluster, shape.block, static_cast<size_t>(shape.shared_bytes), nullptr, &cluster, 1};
+    check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config));
+  }
+  return std::max(clusters, 1) * shape.cluster.x;
+}
+
 }  // namespace
 
 void launch_gemm(const Gemm& gemm, const GemmPlan& plan, const DeviceFacts& device,
@@ -58,13 +78,13 @@ void launch_gemm(const Gemm& gemm, const GemmPlan& plan, const DeviceFacts& devi
   // This also gives a new thread the context that the driver call below needs.
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes));
   GemmArguments arguments{{tensor_map(gemm, Gemm::kA), tensor_map(gemm, Gemm::kB)}, plan, gemm};
-  const uint32_t blocks =
-      gemm.batch.count * plan.row_blocks(gemm.m) * plan.n_blocks * plan.k_blocks * plan.slices;
+  LaunchShape shape{dim3(gemm.batch.count * plan.row_blocks(gemm.m) * plan.n_blocks * plan.slices),
+                    dim3(plan.groups * kGroupThreads + kWarpSize), dim3(plan.cluster()),
+                    plan.shared_bytes(gemm.k)};
+  if (plan.kind == GemmKind::kOnce)
+    shape.grid.x = std::min(shape.grid.x, resident_blocks(kernel, shape));
   void* argument = &arguments;
-  launch(kernel,
-         {dim3(blocks), dim3(plan.groups * kGroupThreads + kWarpSize), dim3(plan.cluster()),
-          plan.shared_bytes(gemm.k)},
-         &argument, device, stream);
+  launch(kernel, shape, &argument, device, stream);
 }
 
 void launch_merge(const LogProbMerge& merge, const DeviceFacts& device, cudaStream_t stream) {

@@ -1,129 +1,117 @@
-// GemmKind::kOnce. A cluster's blocks divide a row's columns, and k as well if rows are few.
+// GemmKind::kOnce. A row's logits stay in the registers of one block, or of a cluster that divides
+// its columns. Blocks stay and take one set of rows after another, so the next set's operands
+// arrive while the last one is normalised.
 #pragma once
-
-#include <cooperative_groups.h>
 
 #include "cuda/gemm/fragment.cuh"
 #include "cuda/gemm/pipeline.cuh"
 
 namespace fused_norm::cuda {
 
+// Merges a warp's totals with those of the same warp in the cluster's other blocks. Like Team, it
+// alternates between two sets of slots.
+class TotalsExchange {
+ public:
+  FN_KERNEL TotalsExchange(const GemmArguments& arguments, std::byte* shared, int warp)
+      : blocks_(arguments.plan.n_blocks),
+        mine_(shared + arguments.plan.exchange_offset(arguments.gemm.k) +
+              warp * arguments.plan.exchange_bytes()) {}
+
+  FN_KERNEL void initialize() const {
+    ptx::mbarrier_init(arrived(0), 1);
+    ptx::mbarrier_init(arrived(1), 1);
+    ptx::publish_mbarriers();
+  }
+
+  template <class Fragment>
+  FN_KERNEL void merge(const Fragment& fragment, Totals (&rows)[2]) {
+    const int set = exchanges_ % 2;
+    const int lane = fragment.lane();
+    // A slot holds both of a lane's rows. The four lanes that share them divide the blocks.
+    float4* slots =
+        reinterpret_cast<float4*>(mine_ + 16) + (set * kWarpRows / 2 + lane / 4) * blocks_;
+    if (lane == 0) ptx::mbarrier_expect(arrived(set), blocks_ * kWarpRows * sizeof(Totals));
+    for (int block = lane % 4; block < blocks_; block += 4) {
+      ptx::send(slots + blockIdx.x % blocks_,
+                {rows[0].maximum, rows[0].sum, rows[1].maximum, rows[1].sum}, arrived(set), block);
+    }
+    ptx::mbarrier_wait(arrived(set), exchanges_++ / 2 % 2);
+    rows[0] = rows[1] = Totals::none();
+    for (int block = lane % 4; block < blocks_; block += 4) {
+      const float4 theirs = slots[block];
+      rows[0] = fragment.merge(rows[0], {theirs.x, theirs.y});
+      rows[1] = fragment.merge(rows[1], {theirs.z, theirs.w});
+    }
+    for (Totals& row : rows) row = fragment.merge_lanes(row);
+  }
+
+ private:
+  FN_KERNEL uint64_t* arrived(int set) const { return reinterpret_cast<uint64_t*>(mine_) + set; }
+
+  int blocks_;
+  std::byte* mine_;
+  uint32_t exchanges_ = 0;
+};
+
 template <int kTile, bool kOperands>
 class Once {
-  using Cluster = cooperative_groups::cluster_group;
+  using Part = Fragment<kTile, kOperands>;
 
  public:
   static FN_KERNEL void run(const GemmArguments& arguments, std::byte* shared) {
     const Gemm& gemm = arguments.gemm;
     const GemmPlan& plan = arguments.plan;
-    const int rank = blockIdx.x % plan.cluster();
-    const int n_rank = rank % plan.n_blocks;
-    const int k_rank = rank / plan.n_blocks;
-    const uint32_t task = blockIdx.x / plan.cluster();
+    const int warp = warp_index();
+    TotalsExchange exchange(arguments, shared, warp);
+    if (plan.n_blocks > 1 && warp < plan.warps() && Part::lane() == 0) exchange.initialize();
+    Pipeline<kTile, false> pipeline(arguments, shared);
+
+    const int first_column = blockIdx.x % plan.n_blocks * kTile;
+    const int k_boxes = ceil_div(gemm.k, kBox);
     const uint32_t row_blocks = plan.row_blocks(gemm.m);
-    const Position position = gemm.batch.locate(task / row_blocks);
-    const int first_row = task % row_blocks * plan.rows();
-    const int all_k_boxes = ceil_div(gemm.k, kBox);
-    const int first_k_box = all_k_boxes * k_rank / plan.k_blocks;
-    const int k_boxes = all_k_boxes * (k_rank + 1) / plan.k_blocks - first_k_box;
-
-    Pipeline<kTile, false> pipeline(arguments, shared, position, first_row);
-    const int warp = pipeline.warp();
-    Fragment<kTile, kOperands> fragment(gemm, position, first_row + warp * kWarpRows);
+    const uint32_t tasks = gemm.batch.count * row_blocks;
+    const uint32_t step = gridDim.x / plan.n_blocks;
+    const auto block_of = [&](uint32_t task) {
+      return RowBlock{gemm.batch.locate(task / row_blocks),
+                      static_cast<int>(task % row_blocks) * plan.rows()};
+    };
     if (pipeline.multiplies()) {
-      pipeline.multiply(fragment.values, k_boxes);
+      std::byte* staging = shared + plan.staging_offset(gemm.k) + warp * kStagingBytes;
+      Part fragment(gemm);
+#pragma unroll 1
+      for (uint32_t task = blockIdx.x / plan.n_blocks; task < tasks; task += step) {
+        pipeline.multiply(fragment.values, k_boxes);
+        if (task + step >= tasks) ptx::let_next_kernel_start();
+        fragment.place(block_of(task), warp);
+        if (!fragment.exists()) continue;
+        fragment.make_logits(first_column);
+        normalize(fragment, arguments, exchange, first_column == 0);
+        fragment.store(first_column, staging);
+      }
     } else if (pipeline.copies()) {
-      pipeline.copy_tile(n_rank * kTile, first_k_box, k_boxes);
-    }
-    __syncthreads();  // the stages are free
-    ptx::let_next_kernel_start();
-
-    // Each warp's rows are finished by one of the blocks that divided k.
-    const bool has_rows = pipeline.multiplies() && fragment.exists();
-    const bool finishes = has_rows && warp % plan.k_blocks == k_rank;
-    if (plan.k_blocks > 1) {
-      float4* parts =
-          reinterpret_cast<float4*>(shared) + warp * kParts * kWarpSize + fragment.lane();
-      if (has_rows && !finishes) give_sums(fragment, parts);
-      Cluster::sync();
-      for (int other = 1; finishes && other < plan.k_blocks; ++other) {
-        take_sums(fragment,
-                  Cluster::map_shared_rank(parts, (rank + other * plan.n_blocks) % plan.cluster()));
+      for (uint32_t task = blockIdx.x / plan.n_blocks; task < tasks; task += step) {
+        pipeline.copy_tile(block_of(task), first_column, k_boxes);
       }
     }
-
-    Totals mine[2];
-    Totals whole[2];
-    Totals* shared_totals = reinterpret_cast<Totals*>(shared + plan.statistics_offset(gemm.k)) +
-                            warp * kWarpRows + fragment.lane() / 4;
-    if (finishes) {
-      fragment.make_logits(n_rank * kTile);
-      fragment.absorb(mine, [&](float& x, int, float weight, float) { x = gemm.log ? x : weight; });
-#pragma unroll
-      for (int h = 0; h < 2; ++h) {
-        whole[h] = fragment.merge_lanes(mine[h]);
-        if (plan.n_blocks > 1 && fragment.lane() % 4 == 0) shared_totals[8 * h] = whole[h];
-      }
-    }
-    if (plan.n_blocks > 1) {
-      Cluster::sync();
-      if (finishes) gather_totals(fragment, shared_totals, rank - n_rank, plan.n_blocks, whole);
-    }
-    // A block's shared memory must outlast the others' reads of it.
-    if (plan.cluster() > 1) Cluster::barrier_arrive();
-    if (finishes) {
-      finish(fragment, gemm, mine, whole);
-      fragment.store(n_rank * kTile, shared + plan.staging_offset(gemm.k) + warp * kStagingBytes);
-      if (n_rank == 0) fragment.put_statistics(whole);
-    }
-    if (plan.cluster() > 1) Cluster::barrier_wait();
+    pipeline.settle();
   }
 
  private:
-  static constexpr int kParts = kTile / 8;  // of four sums, in a thread
-
-  static FN_KERNEL void give_sums(const Fragment<kTile, kOperands>& fragment, float4* parts) {
-#pragma unroll
-    for (int i = 0; i < kParts; ++i) {
-      const float* v = fragment.values + 4 * i;
-      parts[i * kWarpSize] = {v[0], v[1], v[2], v[3]};
+  static FN_KERNEL void normalize(Part& fragment, const GemmArguments& arguments,
+                                  TotalsExchange& exchange, bool first_block) {
+    Totals mine[2] = {Totals::none(), Totals::none()};
+    const bool log = arguments.gemm.log;
+    if (log) {
+      fragment.template absorb<false>(mine);
+    } else {
+      fragment.absorb(mine);
     }
-  }
+    Totals whole[2] = {fragment.merge_lanes(mine[0]), fragment.merge_lanes(mine[1])};
+    if (arguments.plan.n_blocks > 1) exchange.merge(fragment, whole);
+    if (first_block) fragment.put_statistics(whole);
+    if (log) return fragment.take_logarithms(whole);
 
-  static FN_KERNEL void take_sums(Fragment<kTile, kOperands>& fragment, const float4* parts) {
-#pragma unroll
-    for (int i = 0; i < kParts; ++i) {
-      const float4 part = parts[i * kWarpSize];
-      float* v = fragment.values + 4 * i;
-      v[0] += part.x;
-      v[1] += part.y;
-      v[2] += part.z;
-      v[3] += part.w;
-    }
-  }
-
-  // The four lanes of a row each fetch up to two of the `blocks` totals.
-  static FN_KERNEL void gather_totals(const Fragment<kTile, kOperands>& fragment,
-                                      Totals* shared_totals, int first_rank, int blocks,
-                                      Totals (&whole)[2]) {
-    Totals parts[2][2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int block = fragment.lane() % 4 + 4 * i;
-      if (block >= blocks) continue;
-      const Totals* theirs = Cluster::map_shared_rank(shared_totals, first_rank + block);
-      parts[0][i] = theirs[0];
-      parts[1][i] = theirs[8];
-    }
-#pragma unroll
-    for (int h = 0; h < 2; ++h)
-      whole[h] = fragment.merge_lanes(fragment.merge(parts[h][0], parts[h][1]));
-  }
-
-  // Unless the result is a logarithm, the fragment already holds weights relative to `mine`.
-  static FN_KERNEL void finish(Fragment<kTile, kOperands>& fragment, const Gemm& gemm,
-                               const Totals (&mine)[2], const Totals (&whole)[2]) {
-    if (gemm.log) return fragment.normalize(whole);
+    // The fragment holds weights relative to `mine`.
     float factors[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h)

@@ -7,17 +7,19 @@
 
 namespace fused_norm::cuda {
 
+// The same in every lane, and known to the compiler to be so.
+FN_KERNEL int warp_index() {
+  return __shfl_sync(~0U, threadIdx.x / kWarpSize, 0);
+}
+
 // With kResident, all of `a` is copied once and the stages hold `b` alone.
 template <int kTile, bool kResident>
 class Pipeline {
  public:
-  // The block's rows begin at `first_row` of the matrix at `position`.
-  FN_KERNEL Pipeline(const GemmArguments& arguments, std::byte* shared, const Position& position,
-                     int first_row)
+  FN_KERNEL Pipeline(const GemmArguments& arguments, std::byte* shared)
       : arguments_(arguments),
         plan_(arguments.plan),
-        position_(position),
-        first_row_(first_row),
+        warp_(warp_index()),
         resident_(shared),
         stages_(shared + plan_.resident_bytes(arguments.gemm.k)),
         full_(reinterpret_cast<uint64_t*>(shared + plan_.barriers_offset(arguments.gemm.k))) {
@@ -35,36 +37,39 @@ class Pipeline {
     ptx::wait_for_previous_kernel();
   }
 
-  // Blocks that share `b` write to each other's stages and barriers, so none may be missing.
+  // A cluster's blocks write to each other's shared memory, so none may be missing.
   FN_KERNEL void settle() const {
-    if (plan_.m_blocks == 1) return;
+    if (kResident || plan_.cluster() == 1) return;
     __syncwarp();
     ptx::cluster_arrive();
     ptx::cluster_wait();
   }
 
-  // The same in every lane, and known to the compiler to be so.
-  static FN_KERNEL int warp() { return __shfl_sync(~0U, threadIdx.x / kWarpSize, 0); }
-  FN_KERNEL bool multiplies() const { return warp() < plan_.warps(); }
+  FN_KERNEL int warp() const { return warp_; }
+  FN_KERNEL bool multiplies() const { return warp_ < plan_.warps(); }
   static FN_KERNEL bool copies() { return threadIdx.x == blockDim.x - kWarpSize; }
 
-  FN_KERNEL void copy_resident(int k_boxes) const {
+  FN_KERNEL void copy_resident(const RowBlock& rows, int k_boxes) const {
     ptx::mbarrier_expect(resident_full(), k_boxes * a_bytes());
     for (int k_box = 0; k_box < k_boxes; ++k_box)
-      copy_a(resident_ + k_box * a_bytes(), k_box, resident_full());
+      copy_a(rows, resident_ + k_box * a_bytes(), k_box, resident_full());
   }
   FN_KERNEL void await_resident() const { ptx::mbarrier_wait(resident_full(), 0); }
 
   // What one call of `multiply` will consume.
-  FN_KERNEL void copy_tile(int first_column, int first_k_box, int k_boxes) {
-    for (int k_box = first_k_box; k_box < first_k_box + k_boxes; ++k_box, advance()) {
+  FN_KERNEL void copy_tile(const RowBlock& rows, int first_column, int k_boxes) {
+#pragma unroll 1
+    for (int k_box = 0; k_box < k_boxes; ++k_box, advance()) {
       ptx::mbarrier_wait(empty(stage_), parity_ ^ 1);
       ptx::mbarrier_expect(full_ + stage_, stage_bytes());
       std::byte* b = stage();
-      if constexpr (!kResident) copy_a(b + kTile / kBox * kBoxBytes, k_box, full_ + stage_);
-      for (int box = blockIdx.x % plan_.m_blocks; box < kTile / kBox; box += plan_.m_blocks) {
-        copy(Gemm::kB, b + box * kBoxBytes, first_column + box * kBox, k_box, full_ + stage_,
-             plan_.m_blocks);
+      if constexpr (!kResident) copy_a(rows, b + kTile / kBox * kBoxBytes, k_box, full_ + stage_);
+#pragma unroll
+      for (int box = 0; box < kTile / kBox; ++box) {
+        // Two blocks that share `b` each fetch half of it for both.
+        if (shares_b() && box % 2 != blockIdx.x % 2) continue;
+        copy(Gemm::kB, rows.matrix, b + box * kBoxBytes, first_column + box * kBox, k_box,
+             full_ + stage_, shares_b() ? 2 : 1);
       }
     }
   }
@@ -121,31 +126,37 @@ class Pipeline {
 
   FN_KERNEL void release(int stage) const {
     const int lane = threadIdx.x % kWarpSize;
-    if (plan_.m_blocks == 1) {
+    if (!shares_b()) {
       if (lane == 0) ptx::mbarrier_arrive(empty(stage));
-    } else if (lane < plan_.m_blocks) {
+    } else if (lane < 2) {
       ptx::mbarrier_arrive(empty(stage), lane);
     }
   }
 
-  FN_KERNEL void copy_a(std::byte* target, int k_box, uint64_t* barrier) const {
+  FN_KERNEL void copy_a(const RowBlock& rows, std::byte* target, int k_box,
+                        uint64_t* barrier) const {
+#pragma unroll 1
     for (int group = 0; group < plan_.groups; ++group) {
-      copy(Gemm::kA, target + group * kBoxBytes, first_row_ + group * kBox, k_box, barrier, 1);
+      copy(Gemm::kA, rows.matrix, target + group * kBoxBytes, rows.first + group * kBox, k_box,
+           barrier, 1);
     }
   }
 
   // What lies outside the matrix arrives as zeros.
-  FN_KERNEL void copy(int slot, std::byte* target, int first, int k_box, uint64_t* barrier,
-                      int blocks) const {
+  FN_KERNEL void copy(int slot, const Position& matrix, std::byte* target, int first, int k_box,
+                      uint64_t* barrier, int blocks) const {
     const Gemm& gemm = arguments_.gemm;
     const bool k_major = gemm.k_major(slot);
     int at[5] = {k_major ? k_box * kBox : first, k_major ? first : k_box * kBox};
 #pragma unroll
     for (int d = 0; d < kMaxRank; ++d)
-      at[2 + d] = gemm.batch.operand[slot].step[d] == 0 ? 0 : position_.at[d];
+      at[2 + d] = gemm.batch.operand[slot].step[d] == 0 ? 0 : matrix.at[d];
     ptx::copy_box(target, arguments_.maps[slot], at, barrier, blocks);
   }
 
+  FN_KERNEL bool shares_b() const {
+    return !kResident && plan_.m_blocks == 2;
+  }
   FN_KERNEL int a_bytes() const {
     return plan_.groups * kBoxBytes;
   }
@@ -170,8 +181,7 @@ class Pipeline {
 
   const GemmArguments& arguments_;
   const GemmPlan& plan_;
-  Position position_;
-  int first_row_;
+  int warp_;
   std::byte* resident_;
   std::byte* stages_;
   uint64_t* full_;

@@ -40,6 +40,14 @@ FN_KERNEL void mbarrier_arrive(uint64_t* barrier, uint32_t rank) {
                : "memory");
 }
 
+FN_KERNEL void send(float4* slot, float4 value, uint64_t* barrier, uint32_t rank) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(peer_address(slot, rank)),
+      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(peer_address(barrier, rank))
+      : "memory");
+}
+
 // Four 8 x 8 matrices of 16-bit elements; lanes 8i to 8i + 7 give the rows of matrix i.
 FN_KERNEL void store_matrices(void* row, uint4 words) {
   asm volatile(

@@ -18,16 +18,16 @@ class Sweep {
     const int band = min(plan.band, plan.row_blocks(gemm.m) - first_in_band);
     const int index = blockIdx.x - first_in_band * plan.slices;
     const int slice = index / band;
-    const int first_row = (first_in_band + index % band) * plan.rows();
+    const RowBlock rows{{}, (first_in_band + index % band) * plan.rows()};
     const int64_t tiles = ceil_div(gemm.n, kTile);
     const int begin = tiles * slice / plan.slices * kTile;
     const int end = tiles * (slice + 1) / plan.slices * kTile;
     const int k_boxes = ceil_div(gemm.k, kBox);
 
-    Pipeline<kTile, false> pipeline(arguments, shared, Position{}, first_row);
+    Pipeline<kTile, false> pipeline(arguments, shared);
     if (pipeline.multiplies()) {
-      Fragment<kTile, kOperands> fragment(gemm, Position{},
-                                          first_row + pipeline.warp() * kWarpRows);
+      Fragment<kTile, kOperands> fragment(gemm);
+      fragment.place(rows, pipeline.warp());
       Sweep sweep(gemm, fragment);
 #pragma unroll 1
       for (int first = begin; first < end; first += kTile) {
@@ -37,7 +37,7 @@ class Sweep {
       ptx::let_next_kernel_start();
       sweep.put_partials(gemm.partials + int64_t{slice} * gemm.m);
     } else if (pipeline.copies()) {
-      for (int first = begin; first < end; first += kTile) pipeline.copy_tile(first, 0, k_boxes);
+      for (int first = begin; first < end; first += kTile) pipeline.copy_tile(rows, first, k_boxes);
     }
     pipeline.settle();
   }
@@ -68,7 +68,7 @@ class Sweep {
         [&](int h, float factor, float step) {
           weighted_[h] = factor * weighted_[h] + factor * fmaxf(step, -FLT_MAX) * totals_[h].sum;
         },
-        [&](float&, int e, float weight, float exponent) {
+        [&](int e, float weight, float exponent) {
           float& weighted = weighted_[fragment_.half(e)];
           weighted = fmaf(weight, fmaxf(exponent, -FLT_MAX), weighted);
         });
@@ -88,7 +88,7 @@ class Sweep {
   const Gemm& gemm_;
   Fragment<kTile, kOperands>& fragment_;
   int targets_[2];
-  Totals totals_[2];
+  Totals totals_[2] = {Totals::none(), Totals::none()};
   float weighted_[2] = {};  // the sum of w log2 w
   float target_logits_[2] = {};
 };

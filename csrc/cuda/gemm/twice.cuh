@@ -12,27 +12,28 @@ struct Twice {
     const Gemm& gemm = arguments.gemm;
     const GemmPlan& plan = arguments.plan;
     const uint32_t row_blocks = plan.row_blocks(gemm.m);
-    const Position position = gemm.batch.locate(blockIdx.x / row_blocks);
     // Last rows first: under causal masking they take longest.
-    const int first_row = (row_blocks - 1 - blockIdx.x % row_blocks) * plan.rows();
+    const RowBlock rows{gemm.batch.locate(blockIdx.x / row_blocks),
+                        static_cast<int>(row_blocks - 1 - blockIdx.x % row_blocks) * plan.rows()};
     const int k_boxes = ceil_div(gemm.k, kBox);
-    const int live_columns = gemm.causal ? min(gemm.n, first_row + plan.rows()) : gemm.n;
+    const int live_columns = gemm.causal ? min(gemm.n, rows.first + plan.rows()) : gemm.n;
 
-    Pipeline<kTile, true> pipeline(arguments, shared, position, first_row);
+    Pipeline<kTile, true> pipeline(arguments, shared);
     if (!pipeline.multiplies()) {
       if (!pipeline.copies()) return;
-      pipeline.copy_resident(k_boxes);
+      pipeline.copy_resident(rows, k_boxes);
       for (int pass = 0; pass < 2; ++pass) {
         for (int first = 0; first < live_columns; first += kTile)
-          pipeline.copy_tile(first, 0, k_boxes);
+          pipeline.copy_tile(rows, first, k_boxes);
       }
       return;
     }
 
     const int warp = pipeline.warp();
     std::byte* staging = shared + plan.staging_offset(gemm.k) + warp * kStagingBytes;
-    Fragment<kTile, kOperands> fragment(gemm, position, first_row + warp * kWarpRows);
-    Totals totals[2];
+    Fragment<kTile, kOperands> fragment(gemm);
+    fragment.place(rows, warp);
+    Totals totals[2] = {Totals::none(), Totals::none()};
     pipeline.await_resident();
     // One loop for both passes, so that the product and the masks are compiled once.
 #pragma unroll 1
@@ -46,7 +47,7 @@ struct Twice {
         if (pass == 0) {
           fragment.absorb(totals);
         } else {
-          fragment.normalize(totals);
+          gemm.log ? fragment.take_logarithms(totals) : fragment.take_probabilities(totals);
           fragment.store(first, staging);
         }
       }

@@ -1,0 +1,41 @@
+"""What users store must open in every later release."""
+
+import pytest
+import torch
+
+import fused_norm
+
+NORM = (
+    "Tensor? weight, Tensor? bias, float? eps, SymInt[]? normalized_shape, bool centered, "
+    "Tensor? input_bias=None, float skip_scale=1., bool strict=False, bool return_sum=False, "
+    "bool return_stats=False, float weight_offset=0., bool round_before_weight=False, "
+    "ScalarType? out_dtype=None"
+)
+SOFTMAX = (
+    "float scale=1., Tensor? bias=None, Tensor? mask=None, bool is_causal=False, bool log=False"
+)
+# The calls that exported programs may hold. Never edit one: add the new schema beside it.
+RELEASED_SCHEMAS = [
+    f"norm(Tensor input, Tensor? skip, {NORM}) -> Tensor[]",
+    f"norm_(Tensor(a!) input, Tensor(b!) skip, {NORM}) -> (Tensor, Tensor)",
+    f"norm_out(Tensor(a!) out, Tensor input, Tensor? skip, {NORM}) -> (Tensor, Tensor, Tensor)",
+    f"softmax(Tensor input, int dim, {SOFTMAX}, ScalarType? dtype=None) -> Tensor[]",
+    f"gemm_softmax(Tensor a, Tensor b, {SOFTMAX}, ScalarType? out_dtype=None, "
+    "bool return_stats=False) -> Tensor[]",
+    "linear_log_prob(Tensor input, Tensor weight, Tensor target, Tensor? bias=None, "
+    "float scale=1., int ignore_index=-100, bool return_entropy=False) -> Tensor[]",
+]
+
+
+@pytest.mark.parametrize("text", RELEASED_SCHEMAS, ids=lambda text: text.split("(")[0])
+def test_operators_accept_released_calls(text):
+    schema = getattr(torch.ops.fused_norm, text.split("(")[0]).default._schema
+    assert schema.is_backward_compatible_with(torch._C.parse_schema(f"fused_norm::{text}"))
+
+
+@pytest.mark.parametrize("module", [fused_norm.SkipLayerNorm, fused_norm.SkipRMSNorm])
+def test_state_dict_keys(module):
+    state = module(4, bias=True, input_bias=True).state_dict()
+    assert {k: v.shape for k, v in state.items()} == dict.fromkeys(
+        ["weight", "bias", "input_bias"], (4,)
+    )
