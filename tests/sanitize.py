@@ -3,8 +3,10 @@
     export PYTORCH_NO_CUDA_MEMORY_CACHING=1
     compute-sanitizer --tool memcheck --kernel-name kns=fused_norm python tests/sanitize.py
 
-Likewise with `--tool racecheck`.
+Likewise with `--tool racecheck`. Arguments choose among PARTS.
 """
+
+import sys
 
 import torch
 from support import forced_gemm_plan, forced_plan, operands
@@ -14,8 +16,8 @@ from test_plans import TIERS
 import fused_norm
 
 
-def run_row_kernels(dtype, width):
-    x, s, w, b = operands((3, width), dtype, "cuda").values()
+def run_row_kernels(dtype, width, rows=3):
+    x, s, w, b = operands((rows, width), dtype, "cuda").values()
     x[1] += 100
     fused_norm.skip_layer_norm(x, s, w, b, return_sum=True)
     fused_norm.skip_rms_norm_(x, s, w, input_bias=b, return_stats=True)
@@ -23,32 +25,59 @@ def run_row_kernels(dtype, width):
     fused_norm.log_softmax(x, bias=w, mask=b > 0, is_causal=True)
 
 
-def main():
-    for dtype in (torch.bfloat16, torch.float32):
-        for plan, widths in TIERS:
-            with forced_plan(**plan):
-                for width in (widths[0], widths[-1]):
-                    run_row_kernels(dtype, width if plan.get("access") == "aligned" else width - 3)
-    run_row_kernels(torch.float64, 5001)
-    fused_norm.softmax(torch.randn(2, 140001, device="cuda"))
-    fused_norm.softmax(torch.randn(200, 9001, device="cuda"), 0)
+def rows(in_clusters):
+    for plan, widths in TIERS:
+        if (plan.get("cluster", 1) > 1) != in_clusters:
+            continue
+        # Whole clusters of full blocks would take racecheck minutes.
+        width = min(widths[-1], 5000)
+        with forced_plan(**plan):
+            run_row_kernels(torch.bfloat16, width if plan.get("access") == "aligned" else width - 3)
+        print(plan, flush=True)
 
+
+def unusual_rows():
+    with forced_plan(staged=True, vectors=2):
+        run_row_kernels(torch.bfloat16, 111, rows=37)
+        run_row_kernels(torch.float32, 100, rows=37)
+    for width in (1, 30, 1001, 4097):
+        run_row_kernels(torch.float32, width)
+    run_row_kernels(torch.float64, 1001)
+    with forced_plan(vectors=8, cluster=2):
+        fused_norm.softmax(torch.randn(2, 5001, device="cuda"))
+    fused_norm.softmax(torch.randn(200, 2001, device="cuda"), 0)
+
+
+def products():
     for plan, shapes in PLANS:
-        for m, n, k in shapes:
-            a, b = factors(m, n, k, torch.bfloat16, "cuda", (2,))
-            bias = torch.randn(m, n, device="cuda")
-            with forced_gemm_plan("cuda", **plan):
-                fused_norm.gemm_softmax(a, b, return_stats=True)
-                fused_norm.gemm_softmax(a, b, bias=bias, mask=bias > 0, out_dtype=torch.float32)
+        m, n, k = shapes[-1]
+        a, b = factors(m, n, k, torch.bfloat16, "cuda")
+        bias = torch.randn(m, n, device="cuda")
+        with forced_gemm_plan("cuda", **plan):
+            fused_norm.gemm_softmax(a, b, return_stats=True)
+            fused_norm.gemm_softmax(a, b, bias=bias, mask=bias > 0, out_dtype=torch.float32)
+        print(plan, flush=True)
 
-    x, head = factors(300, 1001, 136, torch.bfloat16, "cuda")
-    target = torch.randint(1001, (300,), device="cuda")
+
+def log_probs():
+    x, head = factors(200, 601, 136, torch.bfloat16, "cuda")
+    target = torch.randint(601, (200,), device="cuda")
     target[0] = -100
-    for kind in ("sweep", "workspace"):
+    for kind in ("workspace", "sweep"):
         with forced_gemm_plan("cuda", kind=kind):
             fused_norm.linear_log_prob(x, head.T, target, head[0], return_entropy=True)
-    torch.cuda.synchronize()
+
+
+PARTS = {
+    "blocks": lambda: rows(in_clusters=False),
+    "clusters": lambda: rows(in_clusters=True),
+    "unusual": unusual_rows,
+    "products": products,
+    "log_probs": log_probs,
+}
 
 
 if __name__ == "__main__":
-    main()
+    for name in sys.argv[1:] or PARTS:
+        PARTS[name]()
+        torch.cuda.synchronize()

@@ -86,6 +86,31 @@ def test_widest_resident_softmax(cuda, width, result):
             assert_same_bits(check_softmax(x, dtype=result, **options), expected)
 
 
+@pytest.mark.parametrize("vectors", [2, 3, 4])
+@pytest.mark.parametrize("width", [1, 7, 32, 33, 111, 200, 255])
+def test_slabs(cuda, dtype, vectors, width):
+    x, s, w, b = operands((3, 91, width), dtype, cuda).values()
+
+    def everything():
+        written = Guarded(x), Guarded(s)
+        SKIP_NORM_["rms"](written[0].tensor, written[1].tensor, w)
+        for guarded in written:
+            guarded.assert_bands_untouched()
+        return (
+            *(guarded.tensor for guarded in written),
+            check_softmax(x, mask=s > 0),
+            check("layer", x, s[0], weight=w, bias=b),
+        )
+
+    with forced_plan(staged=False):
+        expected = everything()
+    with forced_plan(staged=True, vectors=vectors):
+        actual = everything()
+        assert _C.last_plan().slabs == (torch.cuda.get_device_capability() >= (9, 0))
+    for a, e in zip(actual, expected, strict=True):
+        assert_same_bits(a, e)
+
+
 def test_an_impossible_request_is_refused(cuda):
     x = torch.ones(1, 65536, device=cuda)
     with pytest.raises(RuntimeError, match="no kernel runs"), forced_plan(vectors=1, cluster=1):

@@ -66,6 +66,7 @@ struct LogProb : BareRowOperation {
     kPartial,
   };
   static constexpr int kStreamedInputs = 1;
+  static constexpr int kOutputs = 0;
   static constexpr int kEntropy = kMaxOperands;
   static constexpr Form kForms[] = {{bits_of(kLogits), bits_of(kLogits)}};
 

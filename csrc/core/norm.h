@@ -31,6 +31,7 @@ struct Norm {
   };
   // Slots below this are read once per row, so fetching them early pays.
   static constexpr int kStreamedInputs = 2;
+  static constexpr int kOutputs = 2;  // from kResult on
 
   // LayerNorm with weight and bias, and RMSNorm with weight: alone, after a default-mode add and
   // after a strict one. The last form fits anything.

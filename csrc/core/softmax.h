@@ -61,6 +61,7 @@ struct Softmax : BareRowOperation {
     kTransposedCausal,  // the columns do not run along the keys
   };
   static constexpr int kStreamedInputs = 1;
+  static constexpr int kOutputs = 1;
 
   static constexpr Form kPlain{~0U, bits_of(kInput, kResult)};
   static constexpr Form kForms[] = {

@@ -56,7 +56,7 @@ struct ShiftedIo : UniformIo<ShiftedIo<T, kVectors>, T, kVectors> {
   }
 
   FN_KERNEL void write(int slot, const Tile& tile) const {
-    std::byte* mine = this->address(slot);
+    std::byte* mine = this->target(slot);
     int rest = this->bytes();
     Words<kVectors> words = this->pack(tile);
     if constexpr (sizeof(T) == 2) peel<uint16_t>(mine, rest, words);

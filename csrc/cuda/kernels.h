@@ -9,6 +9,7 @@ namespace fused_norm::cuda {
 // The part of a plan that the kernel cannot tell from its launch shape.
 struct Tuning {
   int prefetch_rows;
+  int slab_bytes;
   bool early_trigger;
 };
 

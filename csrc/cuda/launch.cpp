@@ -104,10 +104,11 @@ void launch(const void* kernel, const LaunchShape& shape, void** arguments,
 
 void launch_rows(const void* kernel, const RowPlan& plan, const void* op, uint32_t rows,
                  const DeviceFacts& device, cudaStream_t stream) {
-  Tuning tuning{plan.prefetch_rows, plan.early_trigger};
+  Tuning tuning{plan.prefetch_rows, plan.slab_bytes, plan.early_trigger};
   std::array<void*, 2> arguments{&tuning, const_cast<void*>(op)};
   const LaunchShape shape{dim3(ceil_div(rows, plan.rows_per_block), plan.cluster),
-                          dim3(plan.threads, plan.rows_per_block), dim3(1, plan.cluster)};
+                          dim3(plan.threads, plan.rows_per_block), dim3(1, plan.cluster),
+                          plan.slab_bytes * plan.slabs};
   launch(kernel, shape, arguments.data(), device, stream);
 }
 

@@ -43,11 +43,20 @@ FN_KERNEL uint4 load16(const std::byte* address, bool wanted = true) {
   return v;
 }
 
+// With kAnywhere, the address may be a shared one, as that of `store` always may.
+template <bool kAnywhere = false>
 FN_KERNEL void store16(std::byte* address, uint4 v, bool wanted = true) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %5, 0;\n"
-      "@p st.global.L1::no_allocate.v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(address),
-      "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(uint32_t{wanted}));
+#define FN_STORE16(modifier)                                               \
+  asm volatile(                                                            \
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0;\n"                            \
+      "@p st" modifier ".v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(address), \
+      "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(uint32_t{wanted}))
+  if constexpr (kAnywhere) {
+    FN_STORE16("");
+  } else {
+    FN_STORE16(".global.L1::no_allocate");
+  }
+#undef FN_STORE16
 }
 
 template <class Word>
@@ -82,9 +91,8 @@ FN_KERNEL int pinned(int value) {
 
 template <class Word>
 FN_KERNEL void store(std::byte* address, Word word, bool wanted) {
-#define FN_STORE(type, constraint)                                        \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global." type \
-               " [%0], %1; }" ::"l"(address),                             \
+#define FN_STORE(type, constraint)                                                                \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st." type " [%0], %1; }" ::"l"(address), \
                constraint(word), "r"(uint32_t{wanted}))
   if constexpr (sizeof(Word) == 2) {
     FN_STORE("u16", "h");
@@ -99,6 +107,22 @@ FN_KERNEL void store(std::byte* address, Word word, bool wanted) {
 // `address` and `bytes` are multiples of 16.
 FN_KERNEL void prefetch_to_l2(const std::byte* address, uint32_t bytes) {
   FN_HOPPER_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
+// Precedes the barrier after which the copy engine may read what this thread wrote.
+FN_KERNEL void publish_to_copy_engine() {
+  FN_HOPPER_ASM("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Addresses and `bytes` are multiples of 16. The source must stay until finish_copies returns.
+FN_KERNEL void copy_to_global(std::byte* target, const std::byte* shared, uint32_t bytes) {
+  FN_HOPPER_ASM("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target),
+                "r"(static_cast<uint32_t>(__cvta_generic_to_shared(shared))), "r"(bytes)
+                : "memory");
+}
+
+FN_KERNEL void finish_copies() {
+  FN_HOPPER_ASM("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 // Programmatic dependent launch: a kernel may start while the one before it still runs, and must

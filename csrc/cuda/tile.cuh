@@ -53,6 +53,9 @@ struct Span {
   int lanes;
   int lane;
   bool whole_warp;  // known at compile time to be so
+  // If not null, operand s is written to shared memory, at staged + s * slab_bytes.
+  std::byte* staged = nullptr;
+  int slab_bytes = 0;
 
   FN_KERNEL int vector(int k) const { return k * lanes + lane; }
 };

@@ -46,7 +46,9 @@ void run_on_cuda(const Op& op, c10::DeviceIndex index) {
   const Rows& rows = op.rows;
   const bool general = std::none_of(Op::kForms, Op::kForms + kGeneralForm<Op>,
                                     [&](const Form& form) { return form.matches(rows.features); });
-  const RowProblem problem = describe_problem(rows, Op::kStreamedInputs, general);
+  RowProblem problem = describe_problem(rows, Op::kStreamedInputs, general);
+  if constexpr (Op::kOutputs > 0)
+    problem.dense_outputs = count_dense_outputs(rows, Op::kResult, Op::kOutputs);
   const DeviceFacts& device = cuda::device_facts(index);
   PlanControl& control = plan_control();
   PlanRequest request = control.request;

@@ -155,6 +155,13 @@ void multiply_into(const at::Tensor& logits, const Product& product) {
   const int64_t k = a.size(-1);
   if (k == 0) {
     logits.zero_();
+  } else if (const int64_t whole = n / kAlignedElements * kAlignedElements;
+             logits.is_cuda() && whole != n && whole >= 1024) {
+    // cuBLAS takes up to eight times as long for an n that is no multiple of 8.
+    for (const auto& [first, count] : {std::pair(int64_t{0}, whole), std::pair(whole, n - whole)}) {
+      multiply_into(logits.narrow(-1, first, count),
+                    {a, b.narrow(-1, first, count), product.options, product.outputs});
+    }
   } else if (logits.numel() == m * n) {
     at::Tensor out = logits.view({m, n});
     a = a.view({m, k});

@@ -60,6 +60,7 @@ class ResidentPlanner {
           latency_bound_ ? spreading_cluster(warps) : packing_cluster(warps, plan.vectors));
       plan.threads = ceil_div(warps, plan.cluster) * kWarpSize;
     }
+    stage(plan, request);
     overlap_with_neighbours(plan);
   }
 
@@ -144,6 +145,20 @@ class ResidentPlanner {
     return best;
   }
 
+  void stage(RowPlan& plan, const PlanRequest& request) const {
+    constexpr int kSector = 32;
+    const auto row_bytes = static_cast<int>(problem_.width * problem_.element_size);
+    const bool pays = !latency_bound_ && row_bytes % kSector != 0;
+    if (!device_.hopper || problem_.dense_outputs == 0 ||
+        !can_stage(access_ <= Access::kShifted, plan.vectors, plan.scope()) ||
+        !request.staged.value_or(pays)) {
+      return;
+    }
+    while (plan.rows_per_block * row_bytes % kVectorBytes != 0) plan.rows_per_block *= 2;
+    plan.slabs = problem_.dense_outputs;
+    plan.slab_bytes = plan.rows_per_block * row_bytes;
+  }
+
   void overlap_with_neighbours(RowPlan& plan) const {
     const int64_t row_bytes = problem_.width * problem_.element_size * problem_.streams;
     const int64_t bytes = problem_.rows * row_bytes;
@@ -157,7 +172,8 @@ class ResidentPlanner {
     if (bytes <= 16 * kMiB) {
       // A wave or two: each row is asked for while the previous kernel drains.
       if (row_bytes >= 512) plan.prefetch_rows = 0;
-    } else if (plan.cluster > 1 || (access_ != Access::kAligned && row_bytes >= 2048)) {
+    } else if (plan.cluster > 1 || (problem_.streams == 1 && row_bytes >= 4096) ||
+               (access_ != Access::kAligned && row_bytes >= 2048)) {
       // These have too few loads in flight by themselves. Further ahead measured slower.
       plan.prefetch_rows = static_cast<int>(ceil_div(4 * kMiB, row_bytes));
     }
@@ -218,6 +234,26 @@ Access classify(const Rows& rows) {
   return std::max(access, address_bits % kVectorBytes == 0 ? Access::kAligned : Access::kShifted);
 }
 
+int count_dense_outputs(const Rows& rows, int first, int slots) {
+  int count = 0;
+  for (int slot = first; slot < first + slots; ++slot) {
+    if (!rows.features.has(slot)) continue;
+    const Rows::Operand& operand = rows.operand[slot];
+    bool dense = reinterpret_cast<uintptr_t>(operand.data) % kVectorBytes == 0;
+    int64_t step = rows.width * size_of(operand.dtype);
+    uint32_t rest = rows.count;
+    for (int d = 0; d < kMaxRank; ++d) {
+      const uint32_t size = d < kMaxRank - 1 ? rows.extent[d].size : rest;
+      dense = dense && (size == 1 || operand.step[d] == step);
+      step *= size;
+      rest /= size;
+    }
+    if (!dense) return 0;
+    ++count;
+  }
+  return count;
+}
+
 RowProblem describe_problem(const Rows& rows, int streams, bool general) {
   RowProblem problem{rows.count, rows.width, classify(rows), size_of(rows.dtype(0)), 0, streams};
   for (int slot = 0; slot < streams; ++slot) problem.streams += rows.features.has(slot) ? 1 : 0;
@@ -269,6 +305,7 @@ std::string to_string(const RowPlan& plan) {
          " vectors=" + std::to_string(plan.vectors) + " threads=" + std::to_string(plan.threads) +
          " cluster=" + std::to_string(plan.cluster) +
          " rows_per_block=" + std::to_string(plan.rows_per_block) +
+         " slabs=" + std::to_string(plan.slabs) +
          " prefetch_rows=" + std::to_string(plan.prefetch_rows);
 }
 

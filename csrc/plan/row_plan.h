@@ -35,11 +35,12 @@ struct RowProblem {
   int64_t rows = 0;
   int64_t width = 0;
   Access access = Access::kAligned;
-  int element_size = 0;  // of the first operand
-  int streams = 1;       // operands that are read once per row
-  int most_streams = 1;  // that the operation can have
-  bool across = false;   // neighbouring rows are closer in memory than neighbouring columns
-  bool general = false;  // no special form of the operation matches
+  int element_size = 0;   // of the first operand
+  int streams = 1;        // operands that are read once per row
+  int most_streams = 1;   // that the operation can have
+  int dense_outputs = 0;  // all of them, if each is contiguous and aligned as a whole
+  bool across = false;    // neighbouring rows are closer in memory than neighbouring columns
+  bool general = false;   // no special form of the operation matches
 };
 
 struct DeviceFacts {
@@ -59,6 +60,8 @@ struct RowPlan {
   int rows_per_block = 1;  // more than one only if a row fits in a warp
   int prefetch_rows = -1;  // how far ahead each row prefetches one into L2; negative for never
   bool early_trigger = false;  // the next kernel may start before this one loads, not stores
+  int slabs = 0;               // outputs that leave a block in one piece, of this size
+  int slab_bytes = 0;
 
   Scope scope() const {
     if (cluster > 1) return Scope::kCluster;
@@ -75,6 +78,11 @@ constexpr int most_vectors(int vector_length, int streamed_inputs) {
 // Three vectors a thread would leave a warp's span no whole branch of the reduction's tree.
 constexpr bool has_kernel(int vectors, Scope scope) {
   return (vectors != 3 || scope == Scope::kWarp) && (vectors != 8 || scope == Scope::kCluster);
+}
+
+// Whether a kernel can write its block's rows as slabs; see slab.cuh.
+constexpr bool can_stage(bool uniform, int vectors, Scope scope) {
+  return uniform && vectors > 1 && scope == Scope::kWarp;
 }
 
 // Special forms are compiled only where they measured faster.
@@ -95,6 +103,9 @@ Access classify(const Rows& rows);
 // The first `streams` operands are those that are read once per row.
 RowProblem describe_problem(const Rows& rows, int streams, bool general);
 
+// How many of the slots from `first` on are present, or 0 if one is not dense and aligned.
+int count_dense_outputs(const Rows& rows, int first, int slots);
+
 // Tests and tuning runs fix parts of the plan; the rest is derived.
 struct PlanRequest {
   std::optional<Access> access;  // raised to the problem's own if that is more general
@@ -104,6 +115,7 @@ struct PlanRequest {
   std::optional<int> block;  // threads, where rows share a block or stream
   std::optional<int> prefetch_rows;
   std::optional<bool> early_trigger;
+  std::optional<bool> staged;  // where that is possible
 };
 
 // Throws std::invalid_argument if no kernel can run the problem as requested.

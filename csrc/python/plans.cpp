@@ -20,6 +20,7 @@ void bind_row_plans(py::module_& module) {
       .def_readonly("vectors", &RowPlan::vectors)
       .def_readonly("threads", &RowPlan::threads)
       .def_readonly("cluster", &RowPlan::cluster)
+      .def_readonly("slabs", &RowPlan::slabs)
       .def_readonly("rows_per_block", &RowPlan::rows_per_block)
       .def("__repr__", [](const RowPlan& plan) { return to_string(plan); });
   py::class_<PlanRequest>(module, "PlanRequest")
@@ -30,6 +31,7 @@ void bind_row_plans(py::module_& module) {
       .def_readwrite("cluster", &PlanRequest::cluster)
       .def_readwrite("block", &PlanRequest::block)
       .def_readwrite("prefetch_rows", &PlanRequest::prefetch_rows)
+      .def_readwrite("staged", &PlanRequest::staged)
       .def_readwrite("early_trigger", &PlanRequest::early_trigger);
 
   module.def(
