@@ -37,9 +37,9 @@ def rows(in_clusters):
 
 
 def unusual_rows():
-    with forced_plan(staged=True, vectors=2):
+    with forced_plan(staged=True, vectors=4):
         run_row_kernels(torch.bfloat16, 111, rows=37)
-        run_row_kernels(torch.float32, 100, rows=37)
+        run_row_kernels(torch.float32, 101, rows=37)
     for width in (1, 30, 1001, 4097):
         run_row_kernels(torch.float32, width)
     run_row_kernels(torch.float64, 1001)

@@ -86,9 +86,8 @@ def test_widest_resident_softmax(cuda, width, result):
             assert_same_bits(check_softmax(x, dtype=result, **options), expected)
 
 
-@pytest.mark.parametrize("vectors", [2, 3, 4])
-@pytest.mark.parametrize("width", [1, 7, 32, 33, 111, 200, 255])
-def test_slabs(cuda, dtype, vectors, width):
+@pytest.mark.parametrize("width", [1, 7, 32, 33, 111, 202, 511])
+def test_slabs(cuda, dtype, width):
     x, s, w, b = operands((3, 91, width), dtype, cuda).values()
 
     def everything():
@@ -104,7 +103,7 @@ def test_slabs(cuda, dtype, vectors, width):
 
     with forced_plan(staged=False):
         expected = everything()
-    with forced_plan(staged=True, vectors=vectors):
+    with forced_plan(staged=True, access="shifted", vectors=4):
         actual = everything()
         assert _C.last_plan().slabs == (torch.cuda.get_device_capability() >= (9, 0))
     for a, e in zip(actual, expected, strict=True):

@@ -20,6 +20,7 @@ struct IoBase : StepwiseArithmetic<Derived> {
   static constexpr int kLength = kVectorLength;
   static constexpr bool kWholeVectors = false;  // whether a row always ends on a whole vector
   static constexpr int kElementSize = 0;        // of every operand, if they have the same
+  static constexpr bool kStages = false;
 
   FN_KERNEL IoBase(const Rows& rows, Features features, const Span& span)
       : rows(rows), features(features), span(span) {}

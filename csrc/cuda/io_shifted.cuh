@@ -56,7 +56,10 @@ struct ShiftedIo : UniformIo<ShiftedIo<T, kVectors>, T, kVectors> {
   }
 
   FN_KERNEL void write(int slot, const Tile& tile) const {
-    std::byte* mine = this->target(slot);
+    const Span& span = this->span;
+    std::byte* mine = span.staged == nullptr
+                          ? this->address(slot)
+                          : span.staged + (slot * span.slab_bytes + this->offset(0));
     int rest = this->bytes();
     Words<kVectors> words = this->pack(tile);
     if constexpr (sizeof(T) == 2) peel<uint16_t>(mine, rest, words);
@@ -109,7 +112,7 @@ struct ShiftedIo : UniformIo<ShiftedIo<T, kVectors>, T, kVectors> {
     constexpr int kBytes = sizeof(Piece);
     const bool wanted = (reinterpret_cast<uintptr_t>(mine) & kBytes) != 0 && rest >= kBytes;
     const auto first = static_cast<Piece>(uint64_t{words.at[1]} << 32 | words.at[0]);
-    ptx::store(mine, first, wanted && this->span.lane == 0);
+    ptx::store(mine, first, wanted && this->span.lane == 0, this->span.may_be_staged);
     uint4 nothing{};
     drop<kBytes>(wanted, words, nothing);
     mine += wanted ? kBytes : 0;
@@ -126,14 +129,23 @@ struct ShiftedIo : UniformIo<ShiftedIo<T, kVectors>, T, kVectors> {
     return {static_cast<uint32_t>(eight), static_cast<uint32_t>(eight >> 32), next, two};
   }
 
-  static FN_KERNEL void store_start_of_vector(std::byte* start, uint32_t bytes, uint4 v) {
-    ptx::store(start, uint64_t{v.y} << 32 | v.x, bytes & 8);
+  FN_KERNEL void store_start_of_vector(std::byte* start, uint32_t bytes, uint4 v) const {
+    ptx::store(start, uint64_t{v.y} << 32 | v.x, bytes & 8, this->span.may_be_staged);
     if (bytes & 8) v = {v.z, v.w};
-    ptx::store(start + (bytes & 8), v.x, bytes & 4);
+    ptx::store(start + (bytes & 8), v.x, bytes & 4, this->span.may_be_staged);
     if constexpr (sizeof(T) == 2) {
-      ptx::store(start + (bytes & 12), static_cast<uint16_t>(bytes & 4 ? v.y : v.x), bytes & 2);
+      ptx::store(start + (bytes & 12), static_cast<uint16_t>(bytes & 4 ? v.y : v.x), bytes & 2,
+                 this->span.may_be_staged);
     }
   }
+};
+
+// The same, writing to the block's slabs; see slab.cuh.
+template <class T, int kVectors>
+struct StagingIo : ShiftedIo<T, kVectors> {
+  static constexpr bool kStages = ptx::kHopper;
+
+  using StagingIo::ShiftedIo::ShiftedIo;
 };
 
 }  // namespace fused_norm::cuda

@@ -59,12 +59,6 @@ struct UniformIo : IoBase<Derived, float, kVectors, kVectorBytes / sizeof(T)> {
     return this->rows.address(slot, this->span.row, this->span.first * sizeof(T) + offset(0));
   }
 
-  FN_KERNEL std::byte* target(int slot) const {
-    const Span& span = this->span;
-    return span.staged == nullptr ? address(slot)
-                                  : span.staged + (slot * span.slab_bytes + offset(0));
-  }
-
   // Something that is not zero and depends on every address, to have them computed early.
   FN_KERNEL uintptr_t addresses() const {
     uintptr_t all = 0;
@@ -89,12 +83,8 @@ struct UniformIo : IoBase<Derived, float, kVectors, kVectorBytes / sizeof(T)> {
   FN_KERNEL void store_vectors(std::byte* mine, int limit, const Words<kVectors>& words) const {
 #pragma unroll
     for (int k = 0; k < kVectors; ++k) {
-      const bool wanted = offset(k) + kVectorBytes <= limit;
-      if (kVectors == 1 || this->span.whole_warp) {
-        ptx::store16(mine + k * stride(), words.get(k), wanted);
-      } else {
-        ptx::store16<true>(mine + k * stride(), words.get(k), wanted);
-      }
+      ptx::store16(mine + k * stride(), words.get(k), offset(k) + kVectorBytes <= limit,
+                   this->span.may_be_staged);
     }
   }
 
@@ -126,7 +116,7 @@ struct AlignedIo : UniformIo<AlignedIo<T, kVectors>, T, kVectors> {
   FN_KERNEL Words<kVectors> stored(const Words<kVectors>& words) const { return words; }
 
   FN_KERNEL void write(int slot, const Tile& tile) const {
-    this->store_vectors(this->target(slot), this->bytes(), this->pack(tile));
+    this->store_vectors(this->address(slot), this->bytes(), this->pack(tile));
   }
 };
 

@@ -60,6 +60,10 @@ const void* uniform_kernel(const RowPlan& plan, Features features) {
   if (plan.access == Access::kAligned) {
     return resident_entry<Op, 0, AlignedIo, T>(plan, features);
   }
+  if (plan.slabs > 0) {
+    return entry_in_scope<Op, ResidentRow, StagingIo<T, kMaxVectorsPerThread>, Scope::kWarp, 0>(
+        features);
+  }
   return resident_entry<Op, 0, ShiftedIo, T>(plan, features);
 }
 

@@ -25,10 +25,17 @@ void allow_large_clusters(const void* kernel) {
 
 DeviceFacts query(int index) {
   DeviceFacts facts;
-  check(cudaDeviceGetAttribute(&facts.multiprocessors, cudaDevAttrMultiProcessorCount, index));
-  int major = 0;
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index));
-  facts.bfloat16_products = major >= 8;
+  const auto attribute = [index](cudaDeviceAttr which) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, which, index));
+    return value;
+  };
+  facts.multiprocessors = attribute(cudaDevAttrMultiProcessorCount);
+  facts.bfloat16_products = attribute(cudaDevAttrComputeCapabilityMajor) >= 8;
+  // Memory transfers on both edges of its clock.
+  facts.bytes_per_clock = 2.0 * attribute(cudaDevAttrMemoryClockRate) *
+                          attribute(cudaDevAttrGlobalMemoryBusWidth) / 8 /
+                          attribute(cudaDevAttrClockRate) / facts.multiprocessors;
 
   // No cluster needs more of a multiprocessor than a full block of this kernel.
   RowPlan largest;

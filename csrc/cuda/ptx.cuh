@@ -43,15 +43,14 @@ FN_KERNEL uint4 load16(const std::byte* address, bool wanted = true) {
   return v;
 }
 
-// With kAnywhere, the address may be a shared one, as that of `store` always may.
-template <bool kAnywhere = false>
-FN_KERNEL void store16(std::byte* address, uint4 v, bool wanted = true) {
+// With `anywhere`, here and in `store`, the address may be a shared one.
+FN_KERNEL void store16(std::byte* address, uint4 v, bool wanted = true, bool anywhere = false) {
 #define FN_STORE16(modifier)                                               \
   asm volatile(                                                            \
       "{ .reg .pred p; setp.ne.u32 p, %5, 0;\n"                            \
       "@p st" modifier ".v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(address), \
       "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(uint32_t{wanted}))
-  if constexpr (kAnywhere) {
+  if (anywhere) {
     FN_STORE16("");
   } else {
     FN_STORE16(".global.L1::no_allocate");
@@ -90,17 +89,25 @@ FN_KERNEL int pinned(int value) {
 }
 
 template <class Word>
-FN_KERNEL void store(std::byte* address, Word word, bool wanted) {
-#define FN_STORE(type, constraint)                                                                \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st." type " [%0], %1; }" ::"l"(address), \
+FN_KERNEL void store(std::byte* address, Word word, bool wanted, bool anywhere = false) {
+#define FN_STORE_TO(space, type, constraint)                                \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st" space "." type \
+               " [%0], %1; }" ::"l"(address),                               \
                constraint(word), "r"(uint32_t{wanted}))
-  if constexpr (sizeof(Word) == 2) {
-    FN_STORE("u16", "h");
-  } else if constexpr (sizeof(Word) == 4) {
-    FN_STORE("u32", "r");
-  } else {
-    FN_STORE("u64", "l");
+#define FN_STORE(...)                    \
+  if (anywhere) {                        \
+    FN_STORE_TO("", __VA_ARGS__);        \
+  } else {                               \
+    FN_STORE_TO(".global", __VA_ARGS__); \
   }
+  if constexpr (sizeof(Word) == 2) {
+    FN_STORE("u16", "h")
+  } else if constexpr (sizeof(Word) == 4) {
+    FN_STORE("u32", "r")
+  } else {
+    FN_STORE("u64", "l")
+  }
+#undef FN_STORE_TO
 #undef FN_STORE
 }
 

@@ -69,7 +69,7 @@ class ResidentRow : public RowBase<Op, Io, kScope> {
       ptx::wait_for_previous_kernel();
     }
     if (tuning.early_trigger) ptx::let_next_kernel_start();
-    if constexpr (kStages)
+    if constexpr (Io::kStages)
       Slabs<Op>(op.rows, tuning.slab_bytes).redirect(io_.span, Io::kElementSize);
     ahead_ = op.request_for_store(io_);
     tile_ = op.load(io_);
@@ -98,13 +98,10 @@ class ResidentRow : public RowBase<Op, Io, kScope> {
   FN_KERNEL void finish(Store store) {
     if (!tuning_.early_trigger) ptx::let_next_kernel_start();
     store(io_, tile_, ahead_);
-    if constexpr (kStages) Slabs<Op>(this->op_.rows, tuning_.slab_bytes).write(this->features_);
+    if constexpr (Io::kStages) Slabs<Op>(this->op_.rows, tuning_.slab_bytes).write(this->features_);
   }
 
  private:
-  static constexpr bool kStages =
-      ptx::kHopper && can_stage(Io::kElementSize != 0, Io::kVectors, kScope);
-
   // Asks L2 for this block's columns of a row. That is no read, so it may precede the wait.
   FN_KERNEL void prefetch(uint32_t row) const {
     const Rows& rows = this->op_.rows;

@@ -56,6 +56,7 @@ struct Span {
   // If not null, operand s is written to shared memory, at staged + s * slab_bytes.
   std::byte* staged = nullptr;
   int slab_bytes = 0;
+  bool may_be_staged = false;  // known at compile time
 
   FN_KERNEL int vector(int k) const { return k * lanes + lane; }
 };

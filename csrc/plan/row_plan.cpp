@@ -47,7 +47,7 @@ class ResidentPlanner {
                        problem.rows * device.max_cluster <= device.multiprocessors) {}
 
   void shape(RowPlan& plan, const PlanRequest& request) const {
-    const int usual = latency_bound_ ? fewest_vectors() : cheapest_vectors();
+    const int usual = latency_bound_ ? fewest_vectors() : throughput_vectors();
     plan.vectors = request.vectors.value_or(wants_eight() ? 2 * kMaxVectorsPerThread : usual);
     const int threads = threads_for(plan.vectors);
     if (threads <= kWarpSize && request.cluster.value_or(1) == 1) {
@@ -65,6 +65,8 @@ class ResidentPlanner {
   }
 
  private:
+  int64_t read_per_row() const { return problem_.width * problem_.element_size * problem_.streams; }
+
   int threads_for(int vectors) const {
     const int threads = ceil_div(row_vectors_, vectors);
     if (threads > kWarpSize) return ceil_div(threads, kWarpSize) * kWarpSize;
@@ -89,19 +91,39 @@ class ResidentPlanner {
     return vectors;
   }
 
-  // Large launches are limited by instruction issue as soon as lanes idle, so this minimises the
-  // instructions per row: a thread runs some for each vector, and a fixed number besides.
-  int cheapest_vectors() const {
-    if (row_vectors_ == 1) return 1;
-    // Two streams leave time to spare, and more lanes to a row make fewer partial sectors.
-    if (problem_.streams > 1 && access_ != Access::kMixed && row_vectors_ <= kWarpSize) return 2;
+  // Instructions for each vector of the row, in units of what one vector itself takes: a thread
+  // also runs a fixed number, and idle lanes run as many as the others.
+  double issue_cost(int vectors) const {
     const double fixed = access_ == Access::kAligned ? 1.2 : 2.5;
+    return threads_for(vectors) * (vectors + fixed) / row_vectors_;
+  }
+
+  // Fewer vectors a thread reach memory in a better order, which is worth up to 5%, as long as the
+  // multiprocessors can issue the instructions and start the blocks in time.
+  bool keeps_up(int vectors) const {
+    const double slack = DeviceFacts{}.bytes_per_clock / device_.bytes_per_clock;
+    const double one_stream = problem_.most_streams == 1 ? 2.25 : 1.65;
+    const double budget = (problem_.streams > 1 ? 2.9 : one_stream) *
+                          (problem_.element_size == 4 ? 1.35 : 1) * (problem_.general ? 0.8 : 1);
+    const int threads = threads_for(vectors);
+    const double moved = 2.0 * problem_.streams * row_vectors_ * kVectorBytes;
+    return issue_cost(vectors) <= budget * slack &&
+           (threads <= kWarpSize || (vectors > 1 && threads <= 256 && moved * slack >= 4000));
+  }
+
+  int throughput_vectors() const {
+    if (row_vectors_ == 1) return 1;
+    // A launch of a few waves gains more from having all its loads under way at once.
+    const bool long_launch = problem_.rows * read_per_row() > 32 * kMiB;
+    for (const int vectors : {1, 2}) {
+      if (long_launch && access_ == Access::kAligned && keeps_up(vectors)) return vectors;
+    }
     int best = kMaxVectorsPerThread;
     for (const int vectors : {3, 2}) {
-      if (vectors == 3 && access_ == Access::kShifted && problem_.element_size == 2) continue;
-      const int threads = threads_for(vectors);
-      if (threads > (vectors == 3 ? kWarpSize : 256)) continue;
-      if (threads * (vectors + fixed) < threads_for(best) * (best + fixed)) best = vectors;
+      // Shifted rows of a warp or less have their special forms, and their slabs, at four.
+      if (vectors == 3 && access_ == Access::kShifted) continue;
+      if (threads_for(vectors) > (vectors == 3 ? kWarpSize : 256)) continue;
+      if (issue_cost(vectors) < issue_cost(best)) best = vectors;
     }
     return best;
   }
@@ -146,21 +168,19 @@ class ResidentPlanner {
   }
 
   void stage(RowPlan& plan, const PlanRequest& request) const {
-    constexpr int kSector = 32;
     const auto row_bytes = static_cast<int>(problem_.width * problem_.element_size);
-    const bool pays = !latency_bound_ && row_bytes % kSector != 0;
-    if (!device_.hopper || problem_.dense_outputs == 0 ||
-        !can_stage(access_ <= Access::kShifted, plan.vectors, plan.scope()) ||
-        !request.staged.value_or(pays)) {
-      return;
-    }
+    const bool possible = device_.hopper && problem_.dense_outputs > 0 &&
+                          access_ == Access::kShifted && plan.vectors == kMaxVectorsPerThread &&
+                          plan.scope() == Scope::kWarp;
+    // A row that fills a warp has too few partial sectors to matter.
+    if (!possible || !request.staged.value_or(!latency_bound_ && plan.threads < kWarpSize)) return;
     while (plan.rows_per_block * row_bytes % kVectorBytes != 0) plan.rows_per_block *= 2;
     plan.slabs = problem_.dense_outputs;
     plan.slab_bytes = plan.rows_per_block * row_bytes;
   }
 
   void overlap_with_neighbours(RowPlan& plan) const {
-    const int64_t row_bytes = problem_.width * problem_.element_size * problem_.streams;
+    const int64_t row_bytes = read_per_row();
     const int64_t bytes = problem_.rows * row_bytes;
     const int64_t warps = problem_.rows * plan.threads * plan.cluster / kWarpSize;
     // The next kernel's waiting blocks must not take the room that this one's still need.

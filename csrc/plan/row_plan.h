@@ -48,6 +48,7 @@ struct DeviceFacts {
   bool hopper = false;              // the code that runs on it was compiled for sm_90 or later
   int max_cluster = 1;              // blocks
   bool warpgroup_products = false;  // and for sm_90a, which the fused GEMM kernels need
+  double bytes_per_clock = 12.8;    // of memory bandwidth, for each multiprocessor; an H100's
   bool bfloat16_products = false;
 };
 
@@ -78,11 +79,6 @@ constexpr int most_vectors(int vector_length, int streamed_inputs) {
 // Three vectors a thread would leave a warp's span no whole branch of the reduction's tree.
 constexpr bool has_kernel(int vectors, Scope scope) {
   return (vectors != 3 || scope == Scope::kWarp) && (vectors != 8 || scope == Scope::kCluster);
-}
-
-// Whether a kernel can write its block's rows as slabs; see slab.cuh.
-constexpr bool can_stage(bool uniform, int vectors, Scope scope) {
-  return uniform && vectors > 1 && scope == Scope::kWarp;
 }
 
 // Special forms are compiled only where they measured faster.
