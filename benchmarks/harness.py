@@ -83,6 +83,7 @@ def compiled(function: Contender) -> Contender:
 
 def measure(case: Case) -> Result:
     torch.compiler.reset()
+    torch.cuda.empty_cache()  # or the pools of earlier cases' graphs would stay reserved
     replayed = case.device.type == "cuda" and not case.eager
     rotated = replayed and case.moved_bytes > MAX_CACHED_BYTES
     count = math.ceil(ROTATED_BYTES / case.moved_bytes) if rotated else 1

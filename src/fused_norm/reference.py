@@ -21,7 +21,7 @@ class Expected(NamedTuple):
             raise ValueError(f"shape {list(actual.shape)} is not {list(self.value.shape)}")
         allowed = unit_in_last_place(self.value, actual.dtype) + self.slack
         rounded = self.value.to(actual.dtype)
-        same = (actual == rounded) | (actual.isnan() & rounded.isnan())
+        same = (actual.isinf() & (actual == rounded)) | (actual.isnan() & rounded.isnan())
         errors = ((actual.double() - self.value).abs() / allowed).nan_to_num(torch.inf)
         return float(errors.masked_fill(same, 0).max()) if actual.numel() else 0.0
 
