@@ -11,7 +11,7 @@
 
 namespace fused_norm::cuda {
 
-// Derived supplies `fetch<Reuse>(slot)`, which issues the loads and does not wait for them.
+// Derived supplies `fetch(slot, route)`, which issues the loads and does not wait for them.
 template <class Derived, class RealType, int kVectorCount, int kVectorLength>
 struct IoBase : StepwiseArithmetic<Derived> {
   using Real = RealType;
@@ -31,8 +31,8 @@ struct IoBase : StepwiseArithmetic<Derived> {
 
   FN_KERNEL bool has(int feature) const { return features.has(feature); }
 
-  FN_KERNEL auto request(int slot) const { return optional<ptx::Reuse::kNone>(slot); }
-  FN_KERNEL auto request_shared(int slot) const { return optional<ptx::Reuse::kAcrossRows>(slot); }
+  FN_KERNEL auto request(int slot) const { return optional(slot, span.route); }
+  FN_KERNEL auto request_shared(int slot) const { return optional(slot, ptx::Route::kCached); }
 
   // One vector a thread is the shape of launches that wait on latency: they load the store's
   // operands together with the row. The others need those registers for the row itself.
@@ -48,7 +48,7 @@ struct IoBase : StepwiseArithmetic<Derived> {
     if constexpr (kVectors == 1) {
       return request;
     } else {
-      return self().template fetch<ptx::Reuse::kAcrossRows>(request);
+      return self().fetch(request, ptx::Route::kCached);
     }
   }
 
@@ -93,10 +93,9 @@ struct IoBase : StepwiseArithmetic<Derived> {
  private:
   FN_KERNEL const Derived& self() const { return static_cast<const Derived&>(*this); }
 
-  template <ptx::Reuse kReuse>
-  FN_KERNEL auto optional(int slot) const {
-    decltype(self().template fetch<kReuse>(slot)) raw;
-    if (has(slot)) raw = self().template fetch<kReuse>(slot);
+  FN_KERNEL auto optional(int slot, ptx::Route route) const {
+    decltype(self().fetch(slot, route)) raw;
+    if (has(slot)) raw = self().fetch(slot, route);
     return raw;
   }
 };

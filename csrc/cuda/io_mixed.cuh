@@ -20,13 +20,12 @@ struct MixedIo : IoBase<MixedIo<kVectors>, float, kVectors, kMixedVectorLength> 
     int slot;
   };
 
-  template <ptx::Reuse kReuse>
-  FN_KERNEL Raw fetch(int slot) const {
+  FN_KERNEL Raw fetch(int slot, ptx::Route) const {
     Raw raw{{}, slot};
     if (this->rows.dtype(slot) == DType::kFloat32) {
-      fetch_as<uint32_t, kReuse>(slot, raw);
+      fetch_as<uint32_t>(slot, raw);
     } else {
-      fetch_as<uint16_t, kReuse>(slot, raw);
+      fetch_as<uint16_t>(slot, raw);
     }
     return raw;
   }
@@ -91,14 +90,14 @@ struct MixedIo : IoBase<MixedIo<kVectors>, float, kVectors, kMixedVectorLength> 
     }
   }
 
-  template <class Element, ptx::Reuse kReuse>
+  template <class Element>
   FN_KERNEL void fetch_as(int slot, Raw& raw) const {
     constexpr int kPerWord = 4 / sizeof(Element);
     for_each_piece<Element>(
         slot,
         [&](int k, const std::byte* address) {
           if constexpr (kPerWord == 1) {
-            reinterpret_cast<uint4&>(raw.words[k]) = ptx::load16<kReuse>(address);
+            reinterpret_cast<uint4&>(raw.words[k]) = ptx::load16(address);
           } else {
             reinterpret_cast<uint2&>(raw.words[k]) =
                 __ldca(reinterpret_cast<const uint2*>(address));
@@ -132,8 +131,7 @@ struct MixedIo : IoBase<MixedIo<kVectors>, float, kVectors, kMixedVectorLength> 
 struct DoubleIo : IoBase<DoubleIo, double, 1, kMixedVectorLength> {
   using IoBase::IoBase;
 
-  template <ptx::Reuse>
-  FN_KERNEL Tile fetch(int slot) const {
+  FN_KERNEL Tile fetch(int slot, ptx::Route) const {
     Tile tile(0);
     for_each_element(slot, [&](int i, const auto* element) {
       tile.at[i] = static_cast<Wide<decltype(*element)>>(*element);

@@ -20,8 +20,7 @@ struct ShiftedIo : UniformIo<ShiftedIo<T, kVectors>, T, kVectors> {
     int shift;    // bytes before the span's first column
   };
 
-  template <ptx::Reuse kReuse>
-  FN_KERNEL Raw fetch(int slot) const {
+  FN_KERNEL Raw fetch(int slot, ptx::Route) const {
     const std::byte* mine = this->address(slot);
     const int shift = reinterpret_cast<uintptr_t>(mine) % kVectorBytes;
     mine -= shift;  // stays in the allocation, which is aligned
@@ -34,9 +33,8 @@ struct ShiftedIo : UniformIo<ShiftedIo<T, kVectors>, T, kVectors> {
     const bool ragged = after - this->rows.end[slot] - 1 < kVectorBytes - 1 && limit > needed;
     if (ragged) limit -= kVectorBytes;
 
-    Raw raw{this->template load_vectors<kReuse>(mine, limit),
-            ptx::load16<kReuse>(mine + kVectors * this->stride(), this->offset(kVectors) < limit),
-            shift};
+    Raw raw{this->load_vectors(mine, limit),
+            ptx::load16(mine + kVectors * this->stride(), this->offset(kVectors) < limit), shift};
     if (ragged) [[unlikely]] {
       const uint4 last = load_start_of_vector(mine + (limit - this->offset(0)), needed - limit);
 #pragma unroll
@@ -112,7 +110,7 @@ struct ShiftedIo : UniformIo<ShiftedIo<T, kVectors>, T, kVectors> {
     constexpr int kBytes = sizeof(Piece);
     const bool wanted = (reinterpret_cast<uintptr_t>(mine) & kBytes) != 0 && rest >= kBytes;
     const auto first = static_cast<Piece>(uint64_t{words.at[1]} << 32 | words.at[0]);
-    ptx::store(mine, first, wanted && this->span.lane == 0, this->span.may_be_staged);
+    ptx::store(mine, first, wanted && this->span.lane == 0, this->span.route);
     uint4 nothing{};
     drop<kBytes>(wanted, words, nothing);
     mine += wanted ? kBytes : 0;
@@ -130,12 +128,12 @@ struct ShiftedIo : UniformIo<ShiftedIo<T, kVectors>, T, kVectors> {
   }
 
   FN_KERNEL void store_start_of_vector(std::byte* start, uint32_t bytes, uint4 v) const {
-    ptx::store(start, uint64_t{v.y} << 32 | v.x, bytes & 8, this->span.may_be_staged);
+    ptx::store(start, uint64_t{v.y} << 32 | v.x, bytes & 8, this->span.route);
     if (bytes & 8) v = {v.z, v.w};
-    ptx::store(start + (bytes & 8), v.x, bytes & 4, this->span.may_be_staged);
+    ptx::store(start + (bytes & 8), v.x, bytes & 4, this->span.route);
     if constexpr (sizeof(T) == 2) {
       ptx::store(start + (bytes & 12), static_cast<uint16_t>(bytes & 4 ? v.y : v.x), bytes & 2,
-                 this->span.may_be_staged);
+                 this->span.route);
     }
   }
 };

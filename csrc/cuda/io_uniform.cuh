@@ -70,12 +70,12 @@ struct UniformIo : IoBase<Derived, float, kVectors, kVectorBytes / sizeof(T)> {
   }
 
   // The vectors that end by offset `limit`; zeros for the others.
-  template <ptx::Reuse kReuse>
-  FN_KERNEL Words<kVectors> load_vectors(const std::byte* mine, int limit) const {
+  FN_KERNEL Words<kVectors> load_vectors(const std::byte* mine, int limit,
+                                         ptx::Route route = ptx::Route::kCached) const {
     Words<kVectors> words;
 #pragma unroll
     for (int k = 0; k < kVectors; ++k) {
-      words.set(k, ptx::load16<kReuse>(mine + k * stride(), offset(k) + kVectorBytes <= limit));
+      words.set(k, ptx::load16(mine + k * stride(), offset(k) + kVectorBytes <= limit, route));
     }
     return words;
   }
@@ -84,7 +84,7 @@ struct UniformIo : IoBase<Derived, float, kVectors, kVectorBytes / sizeof(T)> {
 #pragma unroll
     for (int k = 0; k < kVectors; ++k) {
       ptx::store16(mine + k * stride(), words.get(k), offset(k) + kVectorBytes <= limit,
-                   this->span.may_be_staged);
+                   this->span.route);
     }
   }
 
@@ -108,9 +108,8 @@ struct AlignedIo : UniformIo<AlignedIo<T, kVectors>, T, kVectors> {
 
   using AlignedIo::UniformIo::UniformIo;
 
-  template <ptx::Reuse kReuse>
-  FN_KERNEL Words<kVectors> fetch(int slot) const {
-    return this->template load_vectors<kReuse>(this->address(slot), this->bytes());
+  FN_KERNEL Words<kVectors> fetch(int slot, ptx::Route route) const {
+    return this->load_vectors(this->address(slot), this->bytes(), route);
   }
 
   FN_KERNEL Words<kVectors> stored(const Words<kVectors>& words) const { return words; }

@@ -19,14 +19,14 @@ namespace fused_norm::cuda::ptx {
 
 inline constexpr bool kHopper = FN_HOPPER;
 
-// Data that one block reads once stays out of L1, which is left to the weights.
-enum class Reuse { kNone, kAcrossRows };
+// How memory is cached. Passing L1 by leaves it to the weights of very wide rows, but loses up to
+// 7% elsewhere, most where rows share cache lines.
+enum class Route { kCached, kPastL1, kGeneric /* the address may be a shared one */ };
 
 // Zeros unless `wanted`. The predicate is spelled out because a branch here would keep the
 // compiler from issuing a thread's loads together. Never ld.global.nc: the compiler may move
 // those above wait_for_previous_kernel.
-template <Reuse kReuse>
-FN_KERNEL uint4 load16(const std::byte* address, bool wanted = true) {
+FN_KERNEL uint4 load16(const std::byte* address, bool wanted = true, Route route = Route::kCached) {
   uint4 v{};
 #define FN_LOAD16(modifier)                                       \
   asm volatile(                                                   \
@@ -34,7 +34,7 @@ FN_KERNEL uint4 load16(const std::byte* address, bool wanted = true) {
       "@p ld.global" modifier ".v4.u32 {%0, %1, %2, %3}, [%4]; }" \
       : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)                \
       : "l"(address), "r"(uint32_t{wanted}))
-  if constexpr (kReuse == Reuse::kNone) {
+  if (route == Route::kPastL1) {
     FN_LOAD16(".L1::no_allocate");
   } else {
     FN_LOAD16("");
@@ -43,15 +43,17 @@ FN_KERNEL uint4 load16(const std::byte* address, bool wanted = true) {
   return v;
 }
 
-// With `anywhere`, here and in `store`, the address may be a shared one.
-FN_KERNEL void store16(std::byte* address, uint4 v, bool wanted = true, bool anywhere = false) {
+FN_KERNEL void store16(std::byte* address, uint4 v, bool wanted = true,
+                       Route route = Route::kCached) {
 #define FN_STORE16(modifier)                                               \
   asm volatile(                                                            \
       "{ .reg .pred p; setp.ne.u32 p, %5, 0;\n"                            \
       "@p st" modifier ".v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(address), \
       "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(uint32_t{wanted}))
-  if (anywhere) {
+  if (route == Route::kGeneric) {
     FN_STORE16("");
+  } else if (route == Route::kCached) {
+    FN_STORE16(".global");
   } else {
     FN_STORE16(".global.L1::no_allocate");
   }
@@ -89,13 +91,13 @@ FN_KERNEL int pinned(int value) {
 }
 
 template <class Word>
-FN_KERNEL void store(std::byte* address, Word word, bool wanted, bool anywhere = false) {
+FN_KERNEL void store(std::byte* address, Word word, bool wanted, Route route = Route::kCached) {
 #define FN_STORE_TO(space, type, constraint)                                \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st" space "." type \
                " [%0], %1; }" ::"l"(address),                               \
                constraint(word), "r"(uint32_t{wanted}))
 #define FN_STORE(...)                    \
-  if (anywhere) {                        \
+  if (route == Route::kGeneric) {        \
     FN_STORE_TO("", __VA_ARGS__);        \
   } else {                               \
     FN_STORE_TO(".global", __VA_ARGS__); \

@@ -69,6 +69,8 @@ class ResidentRow : public RowBase<Op, Io, kScope> {
       ptx::wait_for_previous_kernel();
     }
     if (tuning.early_trigger) ptx::let_next_kernel_start();
+    if constexpr (kScope == Scope::kCluster && Io::kWholeVectors)
+      io_.span.route = ptx::Route::kPastL1;
     if constexpr (Io::kStages)
       Slabs<Op>(op.rows, tuning.slab_bytes).redirect(io_.span, Io::kElementSize);
     ahead_ = op.request_for_store(io_);

@@ -17,7 +17,7 @@ class Slabs {
       : rows_(rows), bytes_((blockIdx.x + 1) * blockDim.y <= rows.count ? slab_bytes : 0) {}
 
   FN_KERNEL void redirect(Span& span, int element_size) const {
-    span.may_be_staged = true;
+    span.route = ptx::Route::kGeneric;
     if (bytes_ == 0) return;
     const int row_bytes = static_cast<int>(rows_.width) * element_size;
     span.staged = slab(0) + threadIdx.y * row_bytes;

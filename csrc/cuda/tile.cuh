@@ -10,6 +10,7 @@
 #include "core/dtype.h"
 #include "core/reductions.h"
 #include "core/rows.h"
+#include "cuda/ptx.cuh"
 
 namespace fused_norm::cuda {
 
@@ -56,7 +57,7 @@ struct Span {
   // If not null, operand s is written to shared memory, at staged + s * slab_bytes.
   std::byte* staged = nullptr;
   int slab_bytes = 0;
-  bool may_be_staged = false;  // known at compile time
+  ptx::Route route = ptx::Route::kCached;  // for what is moved once; known at compile time
 
   FN_KERNEL int vector(int k) const { return k * lanes + lane; }
 };

@@ -83,11 +83,9 @@ class ResidentPlanner {
 
   int fewest_vectors() const {
     // Beyond this, the exchange between warps costs more than shorter threads save.
-    const int limit = device_.max_cluster > 1 ? 1024 : 512;
+    if (device_.max_cluster > 1) return threads_for(1) <= 2048 ? 1 : kMaxVectorsPerThread;
     int vectors = 1;
-    while (vectors < kMaxVectorsPerThread && threads_for(vectors) > limit) {
-      vectors *= 2;
-    }
+    while (vectors < kMaxVectorsPerThread && threads_for(vectors) > 512) vectors *= 2;
     return vectors;
   }
 
@@ -149,11 +147,14 @@ class ResidentPlanner {
   int packing_cluster(int warps, int vectors) const {
     if (warps <= 8) return 1;
     const int room = warps_per_multiprocessor(vectors);
+    // With a single wave, blocks have no turns to take, and fewer of them start sooner.
+    const int least = problem_.rows * warps <= int64_t{room} * device_.multiprocessors ? 8 : 4;
     int best = device_.max_cluster;
     double best_score = 0;
     for (int cluster = 1; cluster <= device_.max_cluster; ++cluster) {
       const int per_block = ceil_div(warps, cluster);
-      if (per_block < 4 || per_block > kMaxWarpsPerBlock || per_block * cluster > kMaxWarpsPerRow)
+      if (per_block < least || per_block > kMaxWarpsPerBlock ||
+          per_block * cluster > kMaxWarpsPerRow)
         continue;
       const int blocks = room / per_block;
       // Few blocks load and compute in step, and large clusters are hard to place.

@@ -299,7 +299,7 @@ class Fragment {
       start += row * step + index * 16;
 #pragma unroll
       for (int i = 0; i < kWarpRows / 4; ++i, start += 4 * step)
-        ptx::store16(start, pieces[i], 4 * i < left);
+        ptx::store16(start, pieces[i], 4 * i < left, ptx::Route::kPastL1);
       return;
     }
     const int column = ptx::pinned(lane());
