@@ -9,8 +9,9 @@
 
 namespace fused_norm::cpu::CPU_CAPABILITY {
 
-// Rows up to this wide are read once and kept on the stack; wider ones are read for each pass.
-inline constexpr int kMaxResidentWidth = 32768;
+// Rows that fit in this many bytes, about one core's L2, are read once and kept in a buffer of the
+// thread's; wider ones are read for each pass.
+inline constexpr int kCacheBytes = 1 << 20;
 
 template <class Io, class Tile>
 FN_OUT_OF_LINE Tile padded(Tile tile, int count, typename Io::Real padding) {
@@ -23,7 +24,7 @@ class Row {
   using Real = typename Io::Real;
   using Tile = typename Io::Tile;
 
-  // `cache` has room for kMaxResidentWidth values.
+  // `cache` has kCacheBytes.
   Row(const Op& op, uint32_t index, Real* cache)
       : op_(op), position_(op.rows.locate(index)), cache_(cache) {
     for (int slot = 0; slot < kFirstStatistic; ++slot) {
@@ -122,7 +123,8 @@ class Row {
       });
       lanes = Io::to_column_order(lanes);
       const auto merge = [](const auto& a, const auto& b) { return Reduction::merge(a, b); };
-      total = merge(total, double{at::vec::vec_reduce_all<Real>(merge, merge(lanes[0], lanes[1]))});
+      const double block = at::vec::vec_reduce_all<Real>(merge, merge(lanes[0], lanes[1]));
+      total = first == 0 ? block : merge(total, block);
     }
     return static_cast<Real>(total);
   }
