@@ -70,7 +70,7 @@ def test_far_from_zero(device):
     torch.testing.assert_close(fused_norm.softmax(x), expected, rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("width", [5, 64, 3000])
+@pytest.mark.parametrize("width", [5, 64, 3000, 270000])
 def test_nan_and_infinity_as_in_pytorch(device, dtype, width):
     x = torch.randn(6, width, device=device).to(dtype)
     x[0, 1], x[1, 2], x[2], x[3], x[4, 0] = nan, inf, -inf, -inf, -inf

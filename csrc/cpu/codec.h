@@ -4,9 +4,9 @@
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
 
-#include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <type_traits>
 
 #include "cpu/exponential.h"
@@ -69,7 +69,7 @@ struct Codec {
 };
 
 // A tile is the even columns and then the odd ones, which a shift and a mask get from a pair of
-// bfloat16. Rounding has no case for NaN: one made from bfloat16 operands has no low bits set.
+// bfloat16.
 struct PairCodec {
   using Packed = at::vec::Vectorized<at::BFloat16>;
   static constexpr uint32_t kHigh = 0xffff0000;
@@ -79,8 +79,13 @@ struct PairCodec {
     return {std::bit_cast<Floats>(pairs << 16), std::bit_cast<Floats>(pairs & kHigh)};
   }
   static void store(at::BFloat16* target, const Tile<float>& tile) {
-    std::bit_cast<Packed>(nearest(tile[0]) >> 16 | (nearest(tile[1]) & kHigh)).store(target);
+    // Rounding could carry out of a NaN with low bits set, such as the one ATen's maximum makes.
+    const auto high = [](const Floats& x) {
+      return nearest(Floats::blendv(Floats(NAN), x, x == x));
+    };
+    std::bit_cast<Packed>(high(tile[0]) >> 16 | (high(tile[1]) & kHigh)).store(target);
   }
+  // For values computed from bfloat16 operands alone, whose NaNs have no low bits set.
   static Tile<float> round(const Tile<float>& tile) {
     return {std::bit_cast<Floats>(nearest(tile[0]) & kHigh),
             std::bit_cast<Floats>(nearest(tile[1]) & kHigh)};
@@ -96,11 +101,11 @@ struct PairCodec {
 template <class Real>
 struct ByteCodec {
   static Tile<Real> load(const uint8_t* source) {
-    std::array<int32_t, Tile<Real>::size()> integers;
-    std::array<Real, Tile<Real>::size()> values;
-    std::copy_n(source, integers.size(), integers.begin());
-    std::copy_n(integers.begin(), integers.size(), values.begin());
-    return Tile<Real>::loadu(values.data());
+    constexpr int kHalf = Tile<Real>::size() / 2;
+    const auto half = [](const uint8_t* bytes) {
+      return at::vec::convert<Real>(at::vec::Vectorized<uint8_t>::loadu(bytes, kHalf));
+    };
+    return {half(source), half(source + kHalf)};
   }
 };
 
