@@ -40,6 +40,11 @@ def assert_same_bits(actual, expected):
     assert (same | (actual.isnan() & expected.isnan())).all()
 
 
+def assert_all_same_bits(actual, expected):
+    for a, e in zip(actual, expected, strict=True):
+        assert_same_bits(a, e)
+
+
 def assert_within_contract(actual, expected):
     assert expected.error(actual) <= 1
 

@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 import torch
-from support import assert_same_bits, operands
+from support import assert_all_same_bits, assert_same_bits, operands
 from torch import nn
 
 import fused_norm
@@ -63,8 +63,7 @@ def test_skip_modules(device, module, function, namesake):
     assert all(f"{name}={value}" in repr(full) for name, value in options.items())
     expected = function(x, s, **full.state_dict(), **options)
     for twin in (full, copy.deepcopy(full), pickle.loads(pickle.dumps(full))):
-        for a, e in zip(twin(x, s), expected, strict=True):
-            assert_same_bits(a, e)
+        assert_all_same_bits(twin(x, s), expected)
 
 
 def test_a_fresh_module_with_an_offset_is_a_bare_norm(device):

@@ -7,6 +7,7 @@ from support import (
     SKIP_NORM,
     SKIP_NORM_,
     Guarded,
+    assert_all_same_bits,
     assert_same_bits,
     check,
     operands,
@@ -70,8 +71,7 @@ def test_slices_of_a_packed_projection(device, dtype, kind):
     q, k, v = base.normal_().split(2, dim=1)
     expected = (*SKIP_NORM[kind](q, k, return_sum=True), v.clone())
     SKIP_NORM_[kind](q, k)
-    for actual, wanted in zip((q, k, v), expected, strict=True):
-        assert_same_bits(actual, wanted)
+    assert_all_same_bits((q, k, v), expected)
 
 
 @pytest.mark.parametrize(
@@ -91,8 +91,7 @@ def test_strides(device, dtype, kind, rearrange):
     for name in ("input", "skip", "out"):
         tensor = rearrange(tensors.get(name, torch.zeros_like(expected[0])))
         actual = SKIP_NORM[kind](**tensors | {name: tensor}, return_sum=True, return_stats=True)
-        for a, e in zip(actual, expected, strict=True):
-            assert_same_bits(a, e)
+        assert_all_same_bits(actual, expected)
 
 
 def test_several_normalised_dimensions_that_do_not_merge(device, kind):

@@ -4,17 +4,12 @@ import io
 
 import pytest
 import torch
-from support import SKIP_NORM, SKIP_NORM_, assert_same_bits, operands
+from support import SKIP_NORM, SKIP_NORM_, assert_all_same_bits, assert_same_bits, operands
 from torch.autograd import forward_ad
 
 import fused_norm
 
 ops = torch.ops.fused_norm
-
-
-def assert_all_same_bits(actual, expected):
-    for a, e in zip(actual, expected, strict=True):
-        assert_same_bits(a, e)
 
 
 @pytest.mark.parametrize("extras", [False, True])

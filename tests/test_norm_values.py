@@ -6,7 +6,15 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import SKIP_NORM, SKIP_NORM_, assert_same_bits, check, operands, run
+from support import (
+    SKIP_NORM,
+    SKIP_NORM_,
+    assert_all_same_bits,
+    assert_same_bits,
+    check,
+    operands,
+    run,
+)
 
 import fused_norm
 
@@ -108,8 +116,7 @@ def test_in_place(device, dtype, kind, width, strict):
     actual = SKIP_NORM_[kind](**tensors, **options)
     assert actual[0] is tensors["input"]
     assert actual[1] is tensors["skip"]
-    for a, e in zip(actual, expected, strict=True):
-        assert_same_bits(a, e)
+    assert_all_same_bits(actual, expected)
 
 
 def test_in_place_with_a_float32_residual(device, kind):

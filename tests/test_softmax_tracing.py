@@ -4,7 +4,7 @@ import io
 
 import pytest
 import torch
-from support import assert_same_bits
+from support import assert_all_same_bits
 
 import fused_norm
 
@@ -33,8 +33,7 @@ def inputs(batch, tokens, device):
 
 
 def assert_runs_like(module, heads, arguments):
-    for actual, expected in zip(module(*arguments), heads(*arguments), strict=True):
-        assert_same_bits(actual, expected)
+    assert_all_same_bits(module(*arguments), heads(*arguments))
 
 
 def test_opcheck(device):
