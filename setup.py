@@ -14,7 +14,7 @@ OLDEST_TORCH = "2.11"
 # PTX serves the rest.
 DEFAULT_ARCHITECTURES = "7.5;8.0;9.0+PTX;10.0;12.0"
 SOURCES = Path("csrc")
-CPU_KERNELS = SOURCES / "cpu" / "kernels.cpp"
+CPU_KERNELS = sorted(str(path) for path in SOURCES.glob("cpu/*.cpp"))
 X86_FLAGS = {
     "AVX2": ["-mavx2", "-mfma", "-mf16c"],
     "AVX512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma", "-mf16c"],
@@ -22,6 +22,7 @@ X86_FLAGS = {
 # Without contraction, every kernel variant rounds at the same points and gives the same bits.
 CXX_FLAGS = ["-std=c++20", "-O2", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-fopenmp"]
 CXX_FLAGS += ["-fno-math-errno", "-Wno-unknown-pragmas", "-Wno-psabi"]
+CXX_FLAGS += ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]  # of GCC's own intrinsics
 NVCC_FLAGS = ["-std=c++20", "-O3", "-fmad=false", "--expt-relaxed-constexpr"]
 # PyTorch hides these for the sake of its own half types, which the kernels do not include.
 NVCC_FLAGS += [f"-U__CUDA_NO_{x}__" for x in ("HALF_CONVERSIONS", "HALF2_OPERATORS")]
@@ -73,7 +74,7 @@ def build() -> None:
             # A Python extension has one set of flags, so the other instruction sets are extras.
             for name, flags in instruction_sets.items():
                 ext.extra_objects += self.compiler.compile(
-                    [str(CPU_KERNELS)],
+                    CPU_KERNELS,
                     output_dir=os.path.join(self.build_temp, name),
                     include_dirs=ext.include_dirs,
                     macros=[("CPU_CAPABILITY", name), (f"CPU_CAPABILITY_{name}", None)],
@@ -87,6 +88,8 @@ def build() -> None:
                 f"TORCH_VERSION = {str(torch.__version__)!r}\n"
                 f"CUDA_ARCHITECTURES = {architectures!r}\n"
             )
+            if self.inplace:
+                self.run_command("egg_info")  # where torch.compile finds the backend
 
     sources = [p for p in SOURCES.rglob("*.c*") if p.suffix in (".cpp", ".cu")]
     macros: list[tuple[str, str | None]] = [("CPU_CAPABILITY", "DEFAULT")]

@@ -14,6 +14,7 @@ from test_gemm_softmax import PLANS, factors
 from test_plans import TIERS
 
 import fused_norm
+from fused_norm import Quantize
 
 
 def run_row_kernels(dtype, width, rows=3):
@@ -21,6 +22,12 @@ def run_row_kernels(dtype, width, rows=3):
     x[1] += 100
     fused_norm.skip_layer_norm(x, s, w, b, return_sum=True)
     fused_norm.skip_rms_norm_(x, s, w, input_bias=b, return_stats=True)
+    fused_norm.skip_layer_norm(x, s, w, b, input_scale=w, gate=s, gate_first=True)
+    fused_norm.skip_rms_norm(x, s, w, quantize=Quantize(torch.float8_e4m3fn))
+    fused_norm.rms_norm(x, width, gate=s, quantize=Quantize(torch.int8, x[:, :1].float()))
+    if whole := width // 128 * 128:
+        grouped = Quantize(torch.int8, group_size=128)
+        fused_norm.rms_norm(x[:, :whole].clone(), whole, quantize=grouped)
     fused_norm.softmax(x, mask=s > 0)
     fused_norm.log_softmax(x, bias=w, mask=b > 0, is_causal=True)
 

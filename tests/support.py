@@ -13,6 +13,7 @@ from fused_norm import _C, reference
 SKIP_NORM = {"layer": fused_norm.skip_layer_norm, "rms": fused_norm.skip_rms_norm}
 SKIP_NORM_ = {"layer": fused_norm.skip_layer_norm_, "rms": fused_norm.skip_rms_norm_}
 NORM = {"layer": fused_norm.layer_norm, "rms": fused_norm.rms_norm}
+CODES = [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8]
 
 
 def operands(shape, dtype, device, kind="layer", mean=0.0):
@@ -36,6 +37,8 @@ def run(kind, input, skip=None, **options):
 def assert_same_bits(actual, expected):
     assert actual.dtype == expected.dtype
     assert actual.shape == expected.shape
+    if actual.dtype in CODES:
+        actual, expected = actual.float(), expected.float()
     same = (actual == expected) & (actual.signbit() == expected.signbit())
     assert (same | (actual.isnan() & expected.isnan())).all()
 
@@ -63,6 +66,27 @@ def check(kind, input, skip=None, **options):
     # Without the extra outputs, another kernel runs.
     assert_same_bits(run(kind, input, skip, **options), result)
     return result
+
+
+def check_codes(kind, input, skip=None, *, quantize, **options):
+    """Compares a quantised norm with float64, and returns its codes and scale."""
+    expected = reference.norm(input, skip, centered=kind == "layer", **options)
+    options["quantize"] = quantize
+    (codes, scale), total, *stats = run(
+        kind, input, skip, return_sum=True, return_stats=True, **options
+    )
+    assert (codes.dtype, codes.shape) == (quantize.dtype, input.shape)
+    if quantize.scale is None:
+        assert scale.dtype == torch.float32
+        wanted = reference.scales(expected.result, quantize.dtype, quantize.group_size)
+        assert_within_contract(scale, wanted)
+    else:
+        assert scale is quantize.scale
+    assert reference.wrong_codes(expected.result, codes, scale) == 0
+    assert_same_bits(total, expected.sum)
+    assert_within_contract(stats[-1], expected.rstd)
+    assert_all_same_bits(run(kind, input, skip, **options), (codes, scale))
+    return codes, scale
 
 
 class Guarded:
@@ -113,6 +137,25 @@ def forced_gemm_plan(device, **fields):
         assert _C.last_gemm_plan().kind.name == fields["kind"]
     finally:
         _C.request_gemm_plan(_C.GemmRequest())
+
+
+def randomised(module):
+    for parameter in module.parameters():
+        torch.nn.init.normal_(parameter)
+    return module
+
+
+@contextlib.contextmanager
+def fused_calls(count):
+    """Asserts how often the norm operator runs. Gives a list that will name all operators run."""
+    names = []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        yield names
+    events = profile.events()
+    outermost = [e for e in events if getattr(e.cpu_parent, "name", None) != e.name]
+    names += [event.name for event in outermost]
+    calls = names.count("fused_norm::norm")
+    assert count in (None, calls), f"{calls} fused norms ran"
 
 
 def refused(function, message, error=RuntimeError):

@@ -49,6 +49,25 @@ def test_layouts(device, dtype, plan, shapes):
                     check_gemm(left, right)
 
 
+@pytest.mark.parametrize("dtypes", [(bf16, bf16), (f16, f16), (f32, f32), (bf16, f32), (f32, f16)])
+@pytest.mark.parametrize("m", [1, 3, 8, 49, 600])
+def test_edges_of_the_cpu_panels(dtypes, m):
+    for n, k in [(1, 300), (63, 31), (65, 256), (130, 513), (64, 1090)]:
+        a, b = factors(m, n, k, f32, "cpu")
+        a, b = a.to(dtypes[0]), b.to(dtypes[1])
+        for right in (b, transposed(b), b.repeat_interleave(2, -1)[:, ::2]):
+            check_gemm(a, right)
+
+
+@every_plan
+def test_fused_graphs_get_nan_for_an_empty_row(device, plan, shapes):
+    a, b = factors(*shapes[-1], bf16, device)
+    mask = torch.arange(len(a), device=device)[:, None] != 1
+    with forced_gemm_plan(device, **plan):
+        (result,) = torch.ops.fused_norm.gemm_softmax(a, b, mask=mask, empty_is_nan=True)
+    assert torch.equal(result.isnan(), ~mask.expand_as(result))
+
+
 @every_plan
 def test_options(device, plan, shapes):
     for m, n, k in shapes:

@@ -34,11 +34,8 @@ def test_narrower_instruction_sets(instruction_set):
     environment = {"ATEN_CPU_CAPABILITY": instruction_set, "CUDA_VISIBLE_DEVICES": ""}
     used = python("-c", "import fused_norm as f; print(f.build_info()['cpu'])", **environment)
     assert used.stdout.strip() == instruction_set.upper()
-    folder = os.path.dirname(__file__)
-    files = [
-        os.path.join(folder, f)
-        for f in os.listdir(folder)
-        if f.endswith(("values.py", "layouts.py"))
-    ]
+    chosen = ["norm_values.py", "norm_layouts.py", "softmax.py", "quantize.py", "modulation.py"]
+    chosen += ["gemm_softmax.py::test_edges_of_the_cpu_panels"]
+    files = [os.path.join(os.path.dirname(__file__), f"test_{name}") for name in chosen]
     process = python("-m", "pytest", "-qx", "-m", "not large", *files, **environment)
     assert process.returncode == 0, process.stdout

@@ -3,16 +3,10 @@ import pickle
 
 import pytest
 import torch
-from support import assert_all_same_bits, assert_same_bits, operands
+from support import assert_all_same_bits, assert_same_bits, check, operands, randomised
 from torch import nn
 
 import fused_norm
-
-
-def randomised(module):
-    for parameter in module.parameters():
-        nn.init.normal_(parameter)
-    return module
 
 
 @pytest.mark.parametrize(
@@ -72,7 +66,37 @@ def test_a_fresh_module_with_an_offset_is_a_bare_norm(device):
     assert_same_bits(module(x), fused_norm.rms_norm(x, 8))
 
 
+def test_modulation_and_gate_come_with_the_call(device):
+    x, s, gate = torch.randn(3, 2, 5, 8, device=device)
+    given = dict(zip(("weight", "bias", "input_scale"), x[:, :3].chunk(3, 1), strict=True))
+    options = {"weight_offset": 1.0, "gate_first": True}
+    for module, inputs in [
+        (fused_norm.SkipLayerNorm, (x, s)),
+        (fused_norm.SkipRMSNorm, (x, s)),
+        (fused_norm.LayerNorm, (x,)),
+        (fused_norm.RMSNorm, (x,)),
+    ]:
+        actual = module(8, 1e-5, elementwise_affine=False, **options)(*inputs, gate=gate, **given)
+        kind = "layer" if "Layer" in module.__name__ else "rms"
+        assert_same_bits(actual, check(kind, *inputs, eps=1e-5, gate=gate, **given, **options))
+
+
+def test_a_static_scale_is_stored_and_stays_float32(device):
+    quantize = fused_norm.Quantize(torch.int8, torch.tensor(0.0123))
+    module = fused_norm.RMSNorm(8, quantize=quantize).to(device, torch.bfloat16)
+    twin = fused_norm.RMSNorm(8, quantize=quantize._replace(scale=torch.tensor(1.0))).to(device)
+    twin.load_state_dict(module.state_dict())
+    x = torch.randn(3, 8, device=device).bfloat16()
+    expected = fused_norm.rms_norm(
+        x, 8, quantize=quantize._replace(scale=quantize.scale.to(device))
+    )
+    for candidate in (module, twin, pickle.loads(pickle.dumps(module))):
+        assert_all_same_bits(candidate(x), expected)
+
+
 def test_refusals():
+    with pytest.raises(RuntimeError, match="weight is given, but the module has its own"):
+        fused_norm.RMSNorm(8)(torch.ones(8), weight=torch.ones(8))
     with pytest.raises(TypeError, match="SkipRMSNorm: strct is not an option"):
         fused_norm.SkipRMSNorm(8, strct=True)
     with pytest.raises(RuntimeError, match="its last dimension must be hidden_size, 8"):

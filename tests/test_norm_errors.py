@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fused_norm
+from fused_norm import Quantize
 
 
 class ThroughDispatcher(TorchDispatchMode):
@@ -22,6 +23,13 @@ def halves(t):
     """Two tensors of t's shape, one element apart."""
     buffer = t.new_zeros(t.numel() + 1)
     return buffer[:-1].view_as(t), buffer[1:].view_as(t)
+
+
+def int8(x, **fields):
+    return {
+        "out": torch.zeros_like(x, dtype=torch.int8),
+        "quantize": Quantize(torch.int8, **fields),
+    }
 
 
 # From a valid input of shape [4, 3, 8] to the arguments that replace valid ones.
@@ -39,7 +47,7 @@ BAD_CALLS = {
         "skip": x[0],
         "strict": True,
     },
-    "weight has shape [7]; it must have the normalised shape, [8]": lambda x: {
+    "weight has shape [7]; it must broadcast to input's shape, [4, 3, 8]": lambda x: {
         "weight": x[0, 0, :7]
     },
     "bias has shape [9]": lambda x: {"bias": x.new_zeros(9)},
@@ -64,6 +72,33 @@ BAD_CALLS = {
     "out partly overlaps input": lambda x: dict(zip(("input", "out"), halves(x), strict=True)),
     "out partly overlaps skip": lambda x: {"out": (out := x.clone()), "skip": out[0]},
     "out overlaps weight": lambda x: {"out": (out := x.clone()), "weight": out[3, 2]},
+    "out overlaps gate": lambda x: {"out": (out := x.clone()), "gate": out},
+    "input_scale has shape [2, 1, 8]; it must broadcast": lambda x: {"input_scale": x[:2, :1]},
+    "gate has shape [4, 3, 4]; it must broadcast": lambda x: {"gate": x[..., :4]},
+    "gate has dtype bool": lambda x: {"gate": x > 0},
+    "gate_first is True; without a gate it must be False": lambda x: {"gate_first": True},
+    "quantize.dtype is uint8; it must be float8_e4m3fn, float8_e5m2 or int8": lambda x: {
+        "quantize": Quantize(torch.uint8)
+    },
+    "out has dtype float32; it must have quantize.dtype, int8": lambda x: {
+        "quantize": Quantize(torch.int8)
+    },
+    "out_dtype is float16; beside quantize it must be None": lambda x: (
+        int8(x) | {"out_dtype": torch.half}
+    ),
+    "quantize.group_size is 3; it must be positive and divide the width, 8": lambda x: int8(
+        x, group_size=3
+    ),
+    "quantize.group_size is 0": lambda x: int8(x, group_size=0),
+    "quantize.group_size is 4; beside a given scale it must be None": lambda x: int8(
+        x, scale=x.new_ones(1), group_size=4
+    ),
+    "quantize.scale has shape [8]; it must broadcast to one value for each row, [4, 3, 1]": (
+        lambda x: int8(x, scale=x.new_ones(8))
+    ),
+    "quantize.scale has dtype float16; it must be float32": lambda x: int8(
+        x, scale=x.new_ones(1).half()
+    ),
     "out overlaps itself": lambda x: {"out": x[:1].clone().expand_as(x)},
     "out overlaps itself (shape [4, 3, 8], strides [12, 4, 1])": lambda x: {
         "out": x.clone().as_strided(x.shape, (12, 4, 1))

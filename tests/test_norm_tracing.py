@@ -26,6 +26,17 @@ def test_opcheck(device, kind, extras):
         assert set(torch.library.opcheck(op.default, arguments, options).values()) == {"SUCCESS"}
 
 
+@pytest.mark.parametrize("scales", ["given", "rows", "groups"])
+def test_opcheck_with_codes(device, scales):
+    x, s, w, b = operands((2, 3, 16), torch.bfloat16, device).values()
+    rest = (x, s, w, b, 1e-5, None, True)
+    options = {"input_scale": s[:, :1], "gate": s, "code_dtype": torch.int8, "return_sum": True}
+    options["code_scale"] = torch.ones(1, device=device) if scales == "given" else None
+    options["group_size"] = 4 if scales == "groups" else None
+    for op, arguments in [(ops.norm, rest), (ops.norm_out, (x.to(torch.int8), *rest))]:
+        assert set(torch.library.opcheck(op.default, arguments, options).values()) == {"SUCCESS"}
+
+
 class Block(torch.nn.Module):
     """Every kind of call."""
 
@@ -35,6 +46,7 @@ class Block(torch.nn.Module):
             16, return_sum=True, return_stats=True, input_bias=True
         )
         self.second = fused_norm.RMSNorm(16, weight_offset=1.0)
+        self.third = fused_norm.RMSNorm(16, quantize=fused_norm.Quantize(torch.int8, group_size=8))
         for parameter in self.parameters():
             torch.nn.init.normal_(parameter)
 
@@ -42,7 +54,7 @@ class Block(torch.nn.Module):
         y, total, mean, rstd = self.first(x, s[:1])
         y, total, scale = fused_norm.skip_rms_norm_(y, total, self.second.weight, return_stats=True)
         out = fused_norm.layer_norm(total, x.shape[-1], out=torch.empty_like(x))
-        return self.second(y), out, mean, rstd, scale
+        return self.second(y), out, mean, rstd, scale, *self.third(y, input_scale=s[:1], gate=x)
 
 
 @pytest.mark.parametrize("grad", [False, True])

@@ -2,20 +2,23 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import (
+    CODES,
     SKIP_NORM_,
     Guarded,
+    assert_all_same_bits,
     assert_same_bits,
     check,
+    check_codes,
     check_softmax,
     forced_plan,
     operands,
     run,
 )
 
-from fused_norm import _C
+from fused_norm import _C, Quantize
 
 # Each tier, with widths that end early, on a boundary and just after one.
 TIERS = [
@@ -75,6 +78,41 @@ def test_every_tier_gives_the_same_softmax(cuda, dtype, plan, widths):
                 assert_same_bits(check_softmax(x, **options), expected)
 
 
+@pytest.mark.parametrize(("plan", "widths"), TIERS, ids=[str(list(p.values())) for p, _ in TIERS])
+def test_every_tier_gives_the_same_serving_fusions(cuda, dtype, plan, widths):
+    if plan.get("access") == "shifted":
+        pytest.skip("the mixed kernels serve such rows")
+    for width in widths:
+        whole_groups = max(width // 128, 1) * 128
+        ragged = width - (0 if plan.get("access") == "aligned" else 3)
+        for size, calls in ((ragged, serving_calls), (whole_groups, grouped_calls)):
+            for call in calls(*operands((5, size), dtype, cuda).values()):
+                expected = call()
+                with forced_plan(**plan):
+                    assert_all_same_bits(call(), expected)
+
+
+def serving_calls(x, s, w, b):
+    """One for each form of the kernel, and some that need the general one."""
+    gate, static = s.flip(0), Quantize(CODES[1], torch.full([], 0.01, device=x.device))
+    return [
+        lambda: check_codes("rms", x, weight=w, quantize=static),
+        lambda: check_codes("rms", x, s, weight=w, quantize=Quantize(CODES[0])),
+        lambda: check_codes("layer", x, s, gate=gate, quantize=Quantize(CODES[2])),
+        lambda: [check("rms", x, weight=w, gate=gate)],
+        lambda: [check("rms", x, weight=w, gate=gate, gate_first=True)],
+        lambda: [check("layer", x, s, weight=gate, bias=b, input_scale=w, weight_offset=1.0)],
+    ]
+
+
+def grouped_calls(x, s, w, b):
+    return [
+        lambda: check_codes("rms", x, s, weight=w, quantize=Quantize(CODES[0], group_size=128)),
+        lambda: check_codes("rms", x, weight=w, quantize=Quantize(CODES[2], group_size=32)),
+        lambda: check_codes("layer", x, bias=b, quantize=Quantize(CODES[1], group_size=64)),
+    ]
+
+
 @pytest.mark.parametrize("width", [140000, 262144, 200003])
 @pytest.mark.parametrize("result", [torch.float32, torch.bfloat16], ids=str)
 def test_widest_resident_softmax(cuda, width, result):
@@ -121,6 +159,15 @@ def magnitudes(bits):
 
 
 @settings(max_examples=2000)
+@example(
+    rows=1,
+    width=6145,
+    access=_C.Access.aligned,
+    element_size=4,
+    streams=1,
+    multiprocessors=16,
+    max_cluster=2,
+)
 @given(
     rows=magnitudes(30),
     width=magnitudes(21),

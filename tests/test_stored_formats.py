@@ -9,7 +9,9 @@ NORM = (
     "Tensor? weight, Tensor? bias, float? eps, SymInt[]? normalized_shape, bool centered, "
     "Tensor? input_bias=None, float skip_scale=1., bool strict=False, bool return_sum=False, "
     "bool return_stats=False, float weight_offset=0., bool round_before_weight=False, "
-    "ScalarType? out_dtype=None"
+    "ScalarType? out_dtype=None, Tensor? input_scale=None, Tensor? gate=None, "
+    "bool gate_first=False, ScalarType? code_dtype=None, Tensor? code_scale=None, "
+    "int? group_size=None"
 )
 SOFTMAX = (
     "float scale=1., Tensor? bias=None, Tensor? mask=None, bool is_causal=False, bool log=False"
@@ -18,12 +20,15 @@ SOFTMAX = (
 RELEASED_SCHEMAS = [
     f"norm(Tensor input, Tensor? skip, {NORM}) -> Tensor[]",
     f"norm_(Tensor(a!) input, Tensor(b!) skip, {NORM}) -> (Tensor, Tensor)",
-    f"norm_out(Tensor(a!) out, Tensor input, Tensor? skip, {NORM}) -> (Tensor, Tensor, Tensor)",
-    f"softmax(Tensor input, int dim, {SOFTMAX}, ScalarType? dtype=None) -> Tensor[]",
+    f"norm_out(Tensor(a!) out, Tensor input, Tensor? skip, {NORM}) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    f"softmax(Tensor input, int dim, {SOFTMAX}, ScalarType? dtype=None, "
+    "bool empty_is_nan=False) -> Tensor[]",
     f"gemm_softmax(Tensor a, Tensor b, {SOFTMAX}, ScalarType? out_dtype=None, "
-    "bool return_stats=False) -> Tensor[]",
+    "bool return_stats=False, bool empty_is_nan=False) -> Tensor[]",
     "linear_log_prob(Tensor input, Tensor weight, Tensor target, Tensor? bias=None, "
-    "float scale=1., int ignore_index=-100, bool return_entropy=False) -> Tensor[]",
+    "float scale=1., int ignore_index=-100, bool return_entropy=False, int first_index=0, "
+    "int? vocabulary=None) -> Tensor[]",
 ]
 
 

@@ -8,11 +8,25 @@
 
 namespace fused_norm {
 
-// kByte is that of masks, and of operands whose address stands for an index.
-enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64, kByte };
+// kByte is that of masks, and of operands whose address stands for an index. Those after it are
+// the dtypes of codes.
+enum class DType : uint8_t {
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+  kByte,
+  kFloat8E4M3,
+  kFloat8E5M2,
+  kInt8
+};
+
+constexpr bool holds_codes(DType dtype) {
+  return dtype > DType::kByte;
+}
 
 FN_HOST_DEVICE constexpr int size_of(DType dtype) {
-  if (dtype == DType::kByte) return 1;
+  if (dtype >= DType::kByte) return 1;
   if (dtype == DType::kFloat64) return 8;
   return dtype == DType::kFloat32 ? 4 : 2;
 }

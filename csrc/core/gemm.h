@@ -31,6 +31,7 @@ struct Gemm {
   float bias_scale = 1;
   bool log = false;
   bool causal = false;
+  float empty_divisor = 0;  // see divisor_for
 
   // For linear_log_prob, in place of a result.
   bool entropy = false;

@@ -34,7 +34,8 @@ struct LogProbMerge {
   const Partial* partials;  // [slices, tokens]
   const int64_t* targets;
   float* log_probs;
-  float* entropies;  // may be null
+  float* entropies;  // these two may be null
+  float* log_sum_exps;
   int64_t tokens;
   int64_t slices;
   int64_t vocabulary;
@@ -48,12 +49,13 @@ struct LogProbMerge {
   }
 
   FN_KERNEL void finish(int64_t token, const Partial& all) const {
-    const float log_sum = std::log(divisor_for(all.sum, false));
+    const float log_sum = std::log(divisor_for(all.sum, NAN));
     const int64_t target = targets[token];
     const bool valid = target >= 0 && target < vocabulary;
     const float log_prob = valid ? (all.target - all.maximum) - log_sum : NAN;
     log_probs[token] = target == ignore_index ? 0 : log_prob;
     if (entropies != nullptr) entropies[token] = log_sum - all.weighted / all.sum;
+    if (log_sum_exps != nullptr) log_sum_exps[token] = log_sum_exp(all.maximum, all.sum);
   }
 };
 

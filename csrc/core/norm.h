@@ -5,12 +5,13 @@
 // of a row's tiles.
 #pragma once
 
+#include "core/codes.h"
 #include "core/moments.h"
 #include "core/rows.h"
 
 namespace fused_norm {
 
-struct Norm {
+struct NormFields {
   enum Slot : int {
     kInput,
     kSkip,
@@ -19,8 +20,11 @@ struct Norm {
     kWeight,
     kBias,
     kInputBias,
+    kInputScale,
+    kGate,
     kMean = kFirstStatistic,
     kRstd,
+    kScale,  // of the codes in kResult; read unless an option has it computed
   };
   enum Option : int {
     kCentered = kMaxOperands,  // LayerNorm, as opposed to RMSNorm
@@ -28,11 +32,40 @@ struct Norm {
     kScalesSkip,
     kOffsetsWeight,
     kRoundsBeforeWeight,
+    kGateFirst,
+    kScalePerRow,
+    kScalePerGroup,
+    kUnnormalized,  // only the store runs
   };
   // Slots below this are read once per row, so fetching them early pays.
   static constexpr int kStreamedInputs = 2;
   static constexpr int kOutputs = 2;  // from kResult on
 
+  // The groups that every Row can measure as it stores them.
+  static constexpr bool is_group_size(int64_t size) {
+    return size == 32 || size == 64 || size == 128;
+  }
+
+  Constant eps;
+  Constant inverse_width;
+  Constant skip_scale;
+  Constant weight_offset;
+  // Default mode rounds input + input_bias, that times input_scale, and the sum to these.
+  DType biased_dtype{};
+  DType sum_dtype{};
+  DType scaled_dtype{};
+  DType rounded_dtype{};  // before the weight
+  uint8_t group_size = 0;
+  Rows rows;
+};
+
+// input_scale, gate and codes are compiled apart, so that the plain norms pay nothing for them.
+template <bool kServing>
+struct NormForms;
+
+template <>
+struct NormForms<false> : NormFields {
+  static constexpr bool kHeavy = false;
   // LayerNorm with weight and bias, and RMSNorm with weight: alone, after a default-mode add and
   // after a strict one. The last form fits anything.
   static constexpr Form kRms{~bits_of(kSum, kOffsetsWeight, kRoundsBeforeWeight),
@@ -45,37 +78,55 @@ struct Norm {
       kLayer,
       kLayer.with(kSkip),
       kLayer.with(kSkip, kStrict),  //
+      {bits_of(kInput, kResult, kInputScale, kGate), bits_of(kInput, kResult)},
+  };
+};
+
+template <>
+struct NormForms<true> : NormFields {
+  static constexpr bool kHeavy = true;  // see RowProblem::heavy
+  // Quantised RMSNorm, alone and after an add; gated RMSNorm; adaLN; anything.
+  static constexpr Form kRms = NormForms<false>::kRms;
+  static constexpr Form kQuantized = kRms.with(kScale).open(kScalePerRow, kScalePerGroup);
+  static constexpr Form kForms[] = {
+      kQuantized,
+      kQuantized.with(kSkip),
+      kRms.with(kGate).open(kGateFirst).without(kSum),
+      NormForms<false>::kLayer.with(kSkip, kInputScale).open(kOffsetsWeight, kRoundsBeforeWeight),
       {bits_of(kInput, kResult), bits_of(kInput, kResult)},
   };
+};
 
-  Constant eps;
-  Constant inverse_width;
-  Constant skip_scale;
-  Constant weight_offset;
-  // Default mode rounds input + input_bias and the sum to these.
-  DType biased_dtype{};
-  DType sum_dtype{};
-  Rows rows;
+template <bool kServing>
+struct BasicNorm : NormForms<kServing> {
+  using enum NormFields::Slot;
+  using enum NormFields::Option;
+  using NormFields::rows;
 
-  // The values to normalise.
+  // The sum.
   template <class Io, class Tile = typename Io::Tile>
   FN_KERNEL Tile load(const Io& io) const {
-    const typename Io::Real scale = io.has(kScalesSkip) ? skip_scale.as<typename Io::Real>() : 1;
+    using Real = typename Io::Real;
+    const Real scale = io.has(kScalesSkip) ? this->skip_scale.template as<Real>() : 1;
     const auto input = io.request(kInput);
     const auto skip = io.request(kSkip);
     if (io.has(kStrict)) {
       Tile sum = io.read(input);
       if (io.has(kInputBias)) sum = sum + io.read(io.request_shared(kInputBias));
+      if (kServing && io.has(kInputScale)) sum = sum * io.read(io.request_shared(kInputScale));
       return io.has(kSkip) ? sum + io.read(skip) * Tile(scale) : sum;
     }
     auto sum = io.stored(input);
     if (io.has(kInputBias)) {
-      sum = io.add(sum, io.stored(io.request_shared(kInputBias)), biased_dtype);
+      sum = io.add(sum, io.stored(io.request_shared(kInputBias)), this->biased_dtype);
+    }
+    if (kServing && io.has(kInputScale)) {
+      sum = io.multiply(sum, io.read(io.request_shared(kInputScale)), this->scaled_dtype);
     }
     if (io.has(kSkip)) {
       auto addend = io.stored(skip);
-      if (io.has(kScalesSkip)) addend = io.multiply(addend, scale, rows.dtype(kSkip));
-      sum = io.add(sum, addend, sum_dtype);
+      if (io.has(kScalesSkip)) addend = io.multiply(addend, Tile(scale), rows.dtype(kSkip));
+      sum = io.add(sum, addend, this->sum_dtype);
     }
     return io.widen(sum);
   }
@@ -86,46 +137,120 @@ struct Norm {
     if (io.has(kSum)) io.write(kSum, sum);
   }
 
+  // From what `load` gave to what the row holds.
+  template <class Io, class Tile = typename Io::Tile>
+  FN_KERNEL Tile prepare(const Io& io, const Tile& sum) const {
+    if constexpr (kServing) {
+      if (io.has(kGate) && io.has(kGateFirst)) return sum * Io::silu(io.read(io.request(kGate)));
+    }
+    return sum;
+  }
+
   // What the store will read, asked for as early as the Io can afford.
   template <class Request>
   struct Affine {
     Request weight;
     Request bias;
+    Request gate;
   };
   template <class Io>
   FN_KERNEL auto request_for_store(const Io& io) const {
-    return Affine<decltype(io.request_ahead(kWeight))>{io.request_ahead(kWeight),
+    Affine<decltype(io.request_ahead(kWeight))> affine{io.request_ahead(kWeight),
                                                        io.request_ahead(kBias)};
+    if (gates_last(io)) affine.gate = io.request_ahead(kGate);
+    return affine;
   }
 
   template <class Row>
   FN_KERNEL void run(Row& row) const {
     using Real = typename Row::Real;
     using Tile = typename Row::Tile;
-    const Moments<Real> moments =
-        Measurement(row, row.has(kCentered), inverse_width.as<Real>(), eps.as<Real>()).take();
-    const Real rstd = moments.inverse_deviation();
-
-    row.finish([&](const auto& io, const Tile& sum, const auto& affine) {
-      Tile y = (sum - Tile(moments.mean)) * Tile(rstd);
-      if (io.has(kRoundsBeforeWeight)) y = io.round(y, rows.dtype(kResult));
-      if (io.has(kWeight)) {
-        Tile weight = io.read(io.claim(affine.weight));
-        // RMSNorm's forms leave the offset open, and a branch would cost them more than the add.
-        if (!io.has(kCentered) || io.has(kOffsetsWeight)) {
-          weight = weight + Tile(weight_offset.as<Real>());
-        }
-        y = y * weight;
+    float scale = 1;
+    if constexpr (kServing) {
+      if (row.has(kScale) && !row.has(kScalePerRow) && !row.has(kScalePerGroup)) {
+        scale = row.statistic(kScale);
       }
-      if (io.has(kBias)) y = y + io.read(io.claim(affine.bias));
-      io.write(kResult, y);
-    });
+    }
+    const Moments<Real> moments =
+        kServing && row.has(kUnnormalized)
+            ? Moments<Real>{}
+            : Measurement(row, row.has(kCentered), this->inverse_width.template as<Real>(),
+                          this->eps.template as<Real>())
+                  .take();
+    const Real rstd = kServing && row.has(kUnnormalized) ? 1 : moments.inverse_deviation();
+
+    const auto result = [&](const auto& io, const Tile& sum, const auto& affine) {
+      return weigh(io, (sum - Tile(moments.mean)) * Tile(rstd), affine);
+    };
+    if constexpr (kServing) {
+      store(row, row.keep(result), scale);
+    } else {
+      row.finish([&](const auto& io, const Tile& sum, const auto& affine) {
+        io.write(kResult, result(io, sum, affine));
+      });
+    }
 
     if (row.has(kRstd) && row.leads()) {
       rows.put_statistic(kMean, row.position(), moments.original_mean());
       rows.put_statistic(kRstd, row.position(), moments.original_inverse_deviation());
     }
   }
+
+ private:
+  template <class Io>
+  static FN_KERNEL bool gates_last(const Io& io) {
+    return kServing && io.has(kGate) && !io.has(kGateFirst);
+  }
+
+  // From normalised values to the result's.
+  template <class Io, class Tile, class Request>
+  FN_KERNEL Tile weigh(const Io& io, Tile y, const Affine<Request>& affine) const {
+    if (io.has(kRoundsBeforeWeight)) y = io.round(y, this->rounded_dtype);
+    if (io.has(kWeight)) {
+      Tile weight = io.read(io.claim(affine.weight));
+      // RMSNorm's forms leave the offset open, and a branch would cost them more than the add.
+      if (!io.has(kCentered) || io.has(kOffsetsWeight)) {
+        weight = weight + Tile(this->weight_offset.template as<typename Io::Real>());
+      }
+      y = y * weight;
+    }
+    if (io.has(kBias)) y = y + io.read(io.claim(affine.bias));
+    if constexpr (kServing) {
+      if (gates_last(io)) y = y * Io::silu(io.read(io.claim(affine.gate)));
+    }
+    return y;
+  }
+
+  // Writes what `result` gives, as it is or as codes. `scale` is theirs if it is not computed.
+  template <class Row, class Result>
+  FN_KERNEL void store(Row& row, Result result, float scale) const {
+    using Tile = typename Row::Tile;
+    const float per_code = reciprocal(largest_code(rows.dtype(kResult)));
+    if (row.has(kScalePerRow)) {
+      scale = scale_for(static_cast<float>(row.magnitude(result)), per_code);
+      if (row.leads()) rows.put_statistic(kScale, row.position(), scale);
+    }
+    const auto group_factor = [&](int64_t group, float magnitude, bool leads) {
+      const float group_scale = scale_for(magnitude, per_code);
+      if (leads)
+        reinterpret_cast<float*>(rows.address(kScale, row.position()))[group] = group_scale;
+      return reciprocal(group_scale);
+    };
+    const float factor = reciprocal(scale);
+    row.finish([&](const auto& io, const Tile& values, const auto& affine) {
+      Tile y = result(io, values, affine);
+      if (!io.has(kScale)) return io.write(kResult, y);
+      if (io.has(kScalePerGroup)) {
+        y = y * row.per_group(io, y, result, this->group_size, group_factor);
+      } else {
+        y = y * Tile(factor);
+      }
+      io.write_codes(kResult, y);
+    });
+  }
 };
+
+using Norm = BasicNorm<false>;
+using ServingNorm = BasicNorm<true>;
 
 }  // namespace fused_norm

@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <limits>
+#include <type_traits>
 
 #include "core/portable.h"
 
@@ -25,6 +26,16 @@ FN_KERNEL double maximum(double a, double b) {
   return std::fmax(a, b);
 }
 
+// On CUDA, within 2 ulp and for x from 2^-126 to 2^126.
+FN_KERNEL float reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / x;
+#endif
+}
+
 inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 // May pass over a NaN.
@@ -38,6 +49,33 @@ struct Max {
   template <class T>
   static FN_KERNEL T add(const T& total, const T& value) {
     return merge(total, value);
+  }
+};
+
+// The largest absolute value, or NaN if there is one.
+struct Magnitude {
+  static constexpr float identity = 0;
+
+  template <class T>
+  static FN_KERNEL T merge(T a, const T& b) {
+    if constexpr (!std::is_floating_point_v<T>) {
+      return maximum(a, b);  // ATen's keeps NaN
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    } else if constexpr (std::is_same_v<T, float>) {
+      asm("max.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));
+      return a;
+#endif
+    } else {
+      return a > b || a != a ? a : b;
+    }
+  }
+  template <class T>
+  static FN_KERNEL T add(const T& total, const T& value) {
+    if constexpr (std::is_floating_point_v<T>) {
+      return merge(total, std::abs(value));
+    } else {
+      return merge(total, value.abs());
+    }
   }
 };
 

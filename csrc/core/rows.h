@@ -8,10 +8,10 @@
 
 namespace fused_norm {
 
-// An operation numbers its operands 0 to kMaxOperands - 1. The last kStatistics numbers hold one
-// float32 per row; the others hold one element per column.
-inline constexpr int kMaxOperands = 9;
-inline constexpr int kStatistics = 2;
+// An operation numbers its operands 0 to kMaxOperands - 1. The last kStatistics numbers hold
+// float32 values of a row as a whole; the others hold one element per column.
+inline constexpr int kMaxOperands = 12;
+inline constexpr int kStatistics = 3;
 inline constexpr int kFirstStatistic = kMaxOperands - kStatistics;
 
 // What one launch addresses, with one 32-bit multiply-add per dimension. The host loops over
@@ -42,6 +42,15 @@ struct Form {
   template <class... Feature>
   constexpr Form with(Feature... feature) const {
     return {known, set | bits_of(feature...)};
+  }
+  template <class... Feature>
+  constexpr Form without(Feature... feature) const {
+    return {known | bits_of(feature...), set & ~bits_of(feature...)};
+  }
+  // Leaves these to run time.
+  template <class... Feature>
+  constexpr Form open(Feature... feature) const {
+    return {known & ~bits_of(feature...), set & ~bits_of(feature...)};
   }
   constexpr bool matches(Features features) const { return (features.bits & known) == set; }
   FN_HOST_DEVICE constexpr Features fold(Features features) const {

@@ -15,12 +15,10 @@ FN_KERNEL Real shift_for(Real maximum) {
   return maximum == kMinusInfinity ? 0 : maximum;
 }
 
-// The sum to divide by. An empty row is all zeros where masks can empty one, and otherwise NaN,
-// as in torch.softmax.
+// The sum to divide by. A row of only -inf gets `if_empty`: 1 makes it zeros, and NaN makes it NaN.
 template <class Real>
-FN_KERNEL Real divisor_for(Real sum, bool masked) {
-  if (sum != 0) return sum;
-  return masked ? 1 : std::numeric_limits<Real>::quiet_NaN();
+FN_KERNEL Real divisor_for(Real sum, float if_empty) {
+  return sum != 0 ? sum : if_empty;
 }
 
 template <class Real>
@@ -35,8 +33,14 @@ FN_KERNEL Real log_sum_exp(Real maximum, Real sum) {
 
 // The parts of a row operation that one without affine parameters or a second output leaves out.
 struct BareRowOperation {
+  static constexpr bool kHeavy = false;
+
   template <class Io>
   FN_KERNEL void loaded(const Io&, const typename Io::Tile&) const {}
+  template <class Io, class Tile>
+  FN_KERNEL Tile prepare(const Io&, const Tile& tile) const {
+    return tile;
+  }
   template <class Io>
   FN_KERNEL int request_for_store(const Io&) const {
     return 0;
@@ -75,6 +79,7 @@ struct Softmax : BareRowOperation {
   };
 
   Constant scale;
+  float empty_divisor = NAN;
   Rows rows;
 
   // The logits.
@@ -103,19 +108,18 @@ struct Softmax : BareRowOperation {
     const Real maximum = row.reduce(Max{}, [](const Tile& x) { return x; });
     const Real shift = shift_for(maximum);
     const auto weigh = [shift](const Tile& x) { return Row::exp(x - Tile(shift)); };
-    const bool masked = row.has(kBias) || row.has(kMask) || row.has(kQuery);
 
     Real sum = 0;
     if (row.has(kLog)) {
       sum = row.reduce(Sum{}, weigh);
-      const Real log_sum = std::log(divisor_for(sum, masked));
+      const Real log_sum = std::log(divisor_for(sum, empty_divisor));
       // The shift is negated so that this is not the subtraction above; see Measurement.
       row.finish([&](const auto& io, const Tile& x, int) {
         io.write(kResult, (Tile(Real{0} - shift) + x) - Tile(log_sum));
       });
     } else {
       sum = row.reduce_and_keep(Sum{}, weigh);
-      const Real factor = 1 / divisor_for(sum, masked);
+      const Real factor = 1 / divisor_for(sum, empty_divisor);
       row.finish([&](const auto& io, const Tile& x, int) {
         io.write(kResult, Row::kept(weigh, x) * Tile(factor));
       });

@@ -18,9 +18,9 @@ struct StepwiseArithmetic {
     return static_cast<const Io&>(*this).round(a + b, dtype);
   }
 
-  template <class Tile, class Real>
-  FN_KERNEL Tile multiply(const Tile& a, Real factor, DType dtype) const {
-    return static_cast<const Io&>(*this).round(a * Tile(factor), dtype);
+  template <class Tile>
+  FN_KERNEL Tile multiply(const Tile& a, const Tile& b, DType dtype) const {
+    return static_cast<const Io&>(*this).round(a * b, dtype);
   }
 
   template <class Tile>

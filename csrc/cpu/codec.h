@@ -4,11 +4,14 @@
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <type_traits>
 
+#include "core/codes.h"
 #include "cpu/exponential.h"
 
 // Inlines all that it calls, and is itself compiled once.
@@ -109,17 +112,47 @@ struct ByteCodec {
   }
 };
 
+// Writes a tile's first `count` values as codes that lie `step` bytes apart.
+template <class Real>
+FN_OUT_OF_LINE void store_codes(std::byte* target, int64_t step, int count, DType dtype,
+                                Tile<Real> tile) {
+  using Native [[gnu::vector_size(sizeof(Floats))]] = float;
+  using Bytes [[gnu::vector_size(sizeof(Floats) / 4)]] = uint8_t;
+  constexpr int kSize = Tile<Real>::size();
+  constexpr int kVectors = kSize / Floats::size();
+  Native values[kVectors];
+  Bytes codes[kVectors];
+  Codec<Real, float>::store(reinterpret_cast<float*>(values), tile);
+  visit_codes(dtype, [&]<DType kDType>() {
+    for (int i = 0; i < kVectors; ++i) {
+      codes[i] = __builtin_convertvector(encode<kDType, Words>(values[i]), Bytes);
+    }
+  });
+  if (step == 1 && count == kSize) {
+    for (int i = 0; i < kVectors; ++i)
+      std::memcpy(target + i * sizeof(Bytes), codes + i, sizeof(Bytes));
+  } else {
+    for (int i = 0; i < count; ++i) target[i * step] = reinterpret_cast<std::byte*>(codes)[i];
+  }
+}
+
 // The vectors of T that a tile's elements fill. A tail moves as masked vectors if there are any.
 template <class Real, class T>
 inline constexpr int kWholeVectors = Tile<Real>::size() / at::vec::Vectorized<T>::size();
 
-// `count` elements that lie `step` bytes apart: a row's tail, or a strided operand.
+// `count` elements that lie `step` bytes apart: a row's tail, or a strided operand. Zeros follow.
 template <class Real, class Codec, class T>
 FN_OUT_OF_LINE Tile<Real> gather(const std::byte* source, int64_t step, int count) {
   std::array<T, Tile<Real>::size()> values{};
   if constexpr (kWholeVectors < Real, T >> 0) {
     if (step == sizeof(T)) {
-      at::vec::VectorizedN<T, kWholeVectors<Real, T>>::loadu(source, count).store(values.data());
+      // Not VectorizedN's loadu, which fills whole vectors past `count` with ones.
+      using Vector = at::vec::Vectorized<T>;
+      for (int i = 0; i < kWholeVectors<Real, T> * Vector::size() && i < count;
+           i += Vector::size()) {
+        Vector::loadu(source + i * sizeof(T), std::min(count - i, Vector::size()))
+            .store(&values[i]);
+      }
       return Codec::load(values.data());
     }
   }

@@ -50,6 +50,17 @@ struct IoBase : StepwiseArithmetic<Derived> {
   static int request_ahead(int slot) { return slot; }
   static int claim(int slot) { return slot; }
 
+  static Tile silu(const Tile& x) {
+    const Tile e(exponential(x[0].abs().neg()), exponential(x[1].abs().neg()));
+    return x * Tile::blendv(Tile(1), e, x < Tile(0)) / (Tile(1) + e);
+  }
+
+  void write_codes(int slot, const Tile& tile) const {
+    const int64_t step = rows.column_step[slot];
+    store_codes<Real>(starts[slot] + first * step, step, count, rows.dtype(slot),
+                      Derived::to_column_order(tile));
+  }
+
   static int request_mask(int slot) { return slot; }
   const Position& position() const { return row; }
 

@@ -3,15 +3,12 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 #include "cpu/exponential.h"
 #include "cpu/io.h"
 
 namespace fused_norm::cpu::CPU_CAPABILITY {
-
-// Rows that fit in this many bytes, about one core's L2, are read once and kept in a buffer of the
-// thread's; wider ones are read for each pass.
-inline constexpr int kCacheBytes = 1 << 20;
 
 template <class Io, class Tile>
 FN_OUT_OF_LINE Tile padded(Tile tile, int count, typename Io::Real padding) {
@@ -58,16 +55,54 @@ class Row {
   template <class Reduction, class Map>
   Real reduce(Reduction, Map map) {
     if constexpr (!kResident) {
-      return accumulate<Reduction>([&](const Io& io) { return map(rebased(op_.load(io))); });
+      return accumulate<Reduction>([&](const Io& io) { return map(values(io, op_.load(io))); });
     }
     if (cached_) return accumulate<Reduction>([&](const Io& io) { return map(from_cache(io)); });
     cached_ = true;
     return accumulate<Reduction>([&](const Io& io) {
-      const Tile tile = op_.load(io);
-      op_.loaded(io, tile);
+      const Tile loaded = op_.load(io);
+      op_.loaded(io, loaded);
+      const Tile tile = op_.prepare(io, loaded);
       tile.store(cache_ + io.first);
       return map(tile);
     });
+  }
+
+  float statistic(int slot) const {
+    return *reinterpret_cast<const float*>(op_.rows.address(slot, position_));
+  }
+
+  // `result` takes what `finish` gives a store. From now on, what this returns stands for it.
+  template <class Result>
+  auto keep(Result result) {
+    if constexpr (kResident) {
+      // Only scales look at a result twice.
+      kept_ = has(Op::kScalePerRow) || has(Op::kScalePerGroup);
+      if (kept_) {
+        if (!cached_) reduce(Sum{}, [](const Tile& x) { return x; });
+        finish([&](const Io& io, const Tile& x, const auto& affine) {
+          result(io, x, affine).store(cache_ + io.first);
+        });
+      }
+    }
+    return [this, result](const Io& io, const Tile& x, const auto& affine) {
+      return kept_ ? x : result(io, x, affine);
+    };
+  }
+
+  template <class Result>
+  Real magnitude(Result result) const {
+    return magnitude(result, 0, op_.rows.width);
+  }
+
+  // In each column, factor(the number of its group, the group's magnitude, true). For `finish`.
+  template <class Result, class Factor>
+  Tile per_group(const Io& io, const Tile&, Result result, int size, Factor factor) {
+    if ((io.first & (size - 1)) == 0) {
+      const auto largest = static_cast<float>(magnitude(result, io.first, io.first + size));
+      group_factor_ = factor(io.first >> std::countr_zero<unsigned>(size), largest, true);
+    }
+    return Tile(group_factor_);
   }
 
   void rebase(Real scale, Real pivot) {
@@ -89,7 +124,7 @@ class Row {
     for_each_tile(0, op_.rows.width, [&](const Io& io) {
       const Tile tile = op_.load(io);
       op_.loaded(io, tile);
-      store(io, rebased(tile), op_.request_for_store(io));
+      store(io, values(io, tile), op_.request_for_store(io));
     });
   }
 
@@ -99,7 +134,9 @@ class Row {
 
   Features features() const { return kForm.fold(op_.rows.features); }
   Tile from_cache(const Io& io) const { return Tile::loadu(cache_ + io.first); }
-  Tile rebased(const Tile& tile) const { return tile * Tile(scale_) - Tile(pivot_); }
+  Tile values(const Io& io, const Tile& loaded) const {
+    return op_.prepare(io, loaded) * Tile(scale_) - Tile(pivot_);
+  }
 
   template <class Visit>
   void for_each_tile(int64_t first, int64_t end, Visit visit) const {
@@ -111,12 +148,26 @@ class Row {
           Io{{{}, op_.rows, features(), position_, starts_, first, static_cast<int>(end - first)}});
   }
 
+  template <class Result>
+  Real magnitude(Result result, int64_t begin, int64_t end) const {
+    const auto source = [&](const Io& io) {
+      if constexpr (kResident) return from_cache(io);
+      return result(io, values(io, op_.load(io)), op_.request_for_store(io));
+    };
+    return accumulate<Magnitude>(source, begin, end);
+  }
+
   template <class Reduction, class Source>
   Real accumulate(Source source) const {
+    return accumulate<Reduction>(source, 0, op_.rows.width);
+  }
+
+  template <class Reduction, class Source>
+  Real accumulate(Source source, int64_t begin, int64_t end) const {
     double total = Reduction::identity;
-    for (int64_t first = 0; first < op_.rows.width; first += kBlock) {
+    for (int64_t first = begin; first < end; first += kBlock) {
       Tile lanes(Reduction::identity);
-      for_each_tile(first, std::min(first + kBlock, op_.rows.width), [&](const Io& io) {
+      for_each_tile(first, std::min(first + kBlock, end), [&](const Io& io) {
         Tile tile = source(io);
         if (io.count < Io::kSize) tile = padded<Io>(tile, io.count, Reduction::identity);
         lanes = Reduction::add(lanes, tile);
@@ -124,7 +175,7 @@ class Row {
       lanes = Io::to_column_order(lanes);
       const auto merge = [](const auto& a, const auto& b) { return Reduction::merge(a, b); };
       const double block = at::vec::vec_reduce_all<Real>(merge, merge(lanes[0], lanes[1]));
-      total = first == 0 ? block : merge(total, block);
+      total = first == begin ? block : merge(total, block);
     }
     return static_cast<Real>(total);
   }
@@ -134,6 +185,8 @@ class Row {
   RowStarts starts_;
   Real* cache_;
   bool cached_ = false;
+  bool kept_ = false;
+  float group_factor_ = 1;
   Real scale_ = 1;
   Real pivot_ = 0;
 };

@@ -5,6 +5,7 @@
 
 #include "core/rows.h"
 #include "core/stepwise.h"
+#include "cuda/codes.cuh"
 #include "cuda/mask.cuh"
 #include "cuda/ptx.cuh"
 #include "cuda/tile.cuh"
@@ -61,8 +62,22 @@ struct IoBase : StepwiseArithmetic<Derived> {
       }
     });
   }
+  static FN_KERNEL Tile silu(const Tile& x) {
+    const Tile divisor = Tile(1) + exp(x * Tile(-1));
+    return Tile::generate([&](int i) {
+      if constexpr (std::is_same_v<Real, double>) {
+        return x.at[i] / divisor.at[i];
+      } else {
+        return x.at[i] * reciprocal(divisor.at[i]);
+      }
+    });
+  }
   static FN_KERNEL Tile at_least(const Tile& x, Real low) {
     return Tile::generate([&](int i) { return maximum(x.at[i], low); });
+  }
+
+  FN_KERNEL void write_codes(int slot, const Tile& tile) const {
+    cuda::write_codes<Derived::kWholeVectors, kLength>(rows, slot, span, tile);
   }
 
   FN_KERNEL auto request_mask(int slot) const {

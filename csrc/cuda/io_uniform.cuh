@@ -40,8 +40,8 @@ struct UniformIo : IoBase<Derived, float, kVectors, kVectorBytes / sizeof(T)> {
     for (int i = 0; i < kVectors * 4; ++i) a.at[i] = Packing<T>::add(a.at[i], b.at[i]);
     return a;
   }
-  FN_KERNEL Words<kVectors> multiply(const Words<kVectors>& a, float factor, DType) const {
-    return pack(widen(a) * Tile(factor));
+  FN_KERNEL Words<kVectors> multiply(const Words<kVectors>& a, const Tile& b, DType) const {
+    return pack(widen(a) * b);
   }
 
   // Offsets are in bytes from the span's start.

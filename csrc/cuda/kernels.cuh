@@ -24,8 +24,9 @@ const void* entry_in_scope(Features features) {
         return entry_in_scope<Op, Holder, Io, kScope, kForm + 1>(features);
     }
     using Row = Holder<Op, Io, kScope>;
-    constexpr int kRegisters = register_limit(std::is_same_v<Row, StreamedRow<Op, Io, kScope>>,
-                                              Io::kWholeVectors, Io::kVectors, kGeneral);
+    constexpr int kRegisters =
+        register_limit(std::is_same_v<Row, StreamedRow<Op, Io, kScope>>, Io::kWholeVectors,
+                       Io::kVectors, kGeneral || Op::kHeavy);
     return reinterpret_cast<const void*>(&row_kernel<Op, Row, form.known, form.set, kRegisters>);
   }
 }
@@ -57,14 +58,14 @@ template <class Op, DType kDType>
 const void* uniform_kernel(const RowPlan& plan, Features features) {
   using Half = std::conditional_t<kDType == DType::kFloat16, __half, __nv_bfloat16>;
   using T = std::conditional_t<kDType == DType::kFloat32, float, Half>;
-  if (plan.access == Access::kAligned) {
-    return resident_entry<Op, 0, AlignedIo, T>(plan, features);
+  if constexpr (!Op::kHeavy) {
+    if (plan.slabs > 0) {
+      return entry_in_scope<Op, ResidentRow, StagingIo<T, kMaxVectorsPerThread>, Scope::kWarp, 0>(
+          features);
+    }
+    if (plan.access == Access::kShifted) return resident_entry<Op, 0, ShiftedIo, T>(plan, features);
   }
-  if (plan.slabs > 0) {
-    return entry_in_scope<Op, ResidentRow, StagingIo<T, kMaxVectorsPerThread>, Scope::kWarp, 0>(
-        features);
-  }
-  return resident_entry<Op, 0, ShiftedIo, T>(plan, features);
+  return resident_entry<Op, 0, AlignedIo, T>(plan, features);
 }
 
 template <class Op>

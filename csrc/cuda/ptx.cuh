@@ -18,6 +18,11 @@
 namespace fused_norm::cuda::ptx {
 
 inline constexpr bool kHopper = FN_HOPPER;
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+inline constexpr bool kConvertsFloat8 = true;
+#else
+inline constexpr bool kConvertsFloat8 = false;
+#endif
 
 // How memory is cached. Passing L1 by leaves it to the weights of very wide rows, but loses up to
 // 7% elsewhere, most where rows share cache lines.
@@ -82,6 +87,13 @@ FN_KERNEL Word load(const std::byte* address, bool wanted) {
 FN_KERNEL float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// In the low byte; ties go to even, the range saturates, and NaN gives zero.
+FN_KERNEL uint32_t nearest_int8(float x) {
+  uint32_t code;
+  asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(code) : "f"(x));
+  return code;
 }
 
 // The same value, but nothing computed from it is hoisted out of a loop or a branch.

@@ -26,6 +26,25 @@ class RowBase {
   static FN_KERNEL Tile at_least(const Tile& x, Real low) { return Io::at_least(x, low); }
   FN_KERNEL bool any(bool condition) const { return Team::any(condition); }
 
+  FN_KERNEL float statistic(int slot) const {
+    return __uint_as_float(
+        ptx::load<uint32_t>(op_.rows.address(slot, position_), Team::has_row(op_.rows.count)));
+  }
+
+  // In each column, factor(the number of its group, the group's magnitude in y, whether this is
+  // the one call that speaks for the group).
+  template <class Result, class Factor>
+  static FN_KERNEL Tile per_group(const Io& io, const Tile& y, Result, int size, Factor factor) {
+    const auto magnitudes = reduce_groups<Magnitude>(io, y, size);
+    const int shift = 31 - __clz(size);
+    const auto factors = cuda::Tile<float, Io::kVectors>::generate([&](int k) {
+      const int column = io.column(k * Io::kLength);
+      return factor((io.span.first + column) >> shift, static_cast<float>(magnitudes.at[k]),
+                    (column & (size - 1)) == 0 && column < io.span.count);
+    });
+    return Tile::generate([&](int i) { return factors.at[i / Io::kLength]; });
+  }
+
  protected:
   static constexpr int kPerThread = Io::kVectors * Io::kLength;
 
@@ -77,6 +96,7 @@ class ResidentRow : public RowBase<Op, Io, kScope> {
     tile_ = op.load(io_);
     if constexpr (Io::kVectors > 1) team.assemble();
     op.loaded(io_, tile_);
+    tile_ = op.prepare(io_, tile_);
   }
 
   template <class Reduction, class Map>
@@ -92,6 +112,17 @@ class ResidentRow : public RowBase<Op, Io, kScope> {
   template <class Map>
   static FN_KERNEL Tile kept(Map, const Tile& tile) {
     return tile;
+  }
+
+  // `result` takes what `finish` gives a store. From now on, what this returns stands for it.
+  template <class Result>
+  FN_KERNEL auto keep(Result result) {
+    tile_ = result(io_, tile_, ahead_);
+    return [](const Io&, const Tile& tile, const Ahead&) { return tile; };
+  }
+  template <class Result>
+  FN_KERNEL Real magnitude(Result) {
+    return reduce(Magnitude{}, [](const Tile& x) { return x; });
   }
 
   FN_KERNEL void rebase(Real scale, Real pivot) { tile_ = tile_ * Tile(scale) - Tile(pivot); }
@@ -153,7 +184,7 @@ class StreamedRow : public RowBase<Op, Io, kScope> {
     uint64_t done = 0;
     for_each_tile([&](const Io& io, const Tile& loaded) {
       Real value = this->team_.template merge_warps<Reduction>(
-          reduce_span<Reduction>(io, map(rebased(loaded))));
+          reduce_span<Reduction>(io, map(values(io, loaded))));
       for (uint64_t carry = done++; carry % 2 == 1; carry /= 2) {
         value = Reduction::merge(pending[--depth], value);
       }
@@ -173,6 +204,20 @@ class StreamedRow : public RowBase<Op, Io, kScope> {
     return map(tile);
   }
 
+  template <class Result>
+  static FN_KERNEL Result keep(Result result) {
+    return result;
+  }
+  template <class Result>
+  FN_KERNEL Real magnitude(Result result) {
+    Real largest = 0;
+    for_each_tile([&](const Io& io, const Tile& loaded) {
+      const Tile y = result(io, values(io, loaded), this->op_.request_for_store(io));
+      largest = Magnitude::merge(largest, reduce_span<Magnitude>(io, y));
+    });
+    return this->team_.template merge_warps<Magnitude>(largest);
+  }
+
   FN_KERNEL void rebase(Real scale, Real pivot) {
     scale_ *= scale;
     pivot_ = pivot_ * scale + pivot;
@@ -182,12 +227,14 @@ class StreamedRow : public RowBase<Op, Io, kScope> {
   FN_KERNEL void finish(Store store) {
     for_each_tile([&](const Io& io, const Tile& loaded) {
       this->op_.loaded(io, loaded);
-      store(io, rebased(loaded), this->op_.request_for_store(io));
+      store(io, values(io, loaded), this->op_.request_for_store(io));
     });
   }
 
  private:
-  FN_KERNEL Tile rebased(const Tile& tile) const { return tile * Tile(scale_) - Tile(pivot_); }
+  FN_KERNEL Tile values(const Io& io, const Tile& loaded) const {
+    return this->op_.prepare(io, loaded) * Tile(scale_) - Tile(pivot_);
+  }
 
   template <class Visit>
   FN_KERNEL void for_each_tile(Visit visit) {

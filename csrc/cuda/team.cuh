@@ -87,6 +87,28 @@ FN_KERNEL Real reduce_span(const Io& io, const typename Io::Tile& tile) {
                                    kBranches);
 }
 
+// For each of a lane's vectors, the reduction of the group of `size` columns that it lies in. That
+// is a power of two, from a vector to the span, and divides the row.
+template <class Reduction, class Io, class Real = typename Io::Real>
+FN_KERNEL Tile<Real, Io::kVectors> reduce_groups(const Io& io, const typename Io::Tile& tile,
+                                                 int size) {
+  const int vectors = size / Io::kLength;
+  auto groups = Tile<Real, Io::kVectors>::generate([&](int k) {
+    return merge_lanes<Reduction, 1>(reduce_vector<Reduction, Io>(tile, k, Io::kLength),
+                                     min(vectors, io.span.lanes));
+  });
+#pragma unroll
+  for (int bit = 1; bit < Io::kVectors; bit *= 2) {
+    if (bit * io.span.lanes >= vectors) break;
+#pragma unroll
+    for (int k = 0; k + bit < Io::kVectors; ++k) {
+      if ((k & bit) != 0) continue;
+      groups.at[k] = groups.at[k + bit] = Reduction::merge(groups.at[k], groups.at[k + bit]);
+    }
+  }
+  return groups;
+}
+
 // Block x and thread y number the row. Thread x, and block y within a cluster, divide it.
 template <class Real, Scope kScope>
 class Team {

@@ -182,10 +182,24 @@ View view_of(const at::Tensor& tensor) {
 }
 
 DType dtype_of(at::ScalarType dtype) {
-  if (dtype == at::kBool) return DType::kByte;
-  if (dtype == at::kHalf) return DType::kFloat16;
-  if (dtype == at::kBFloat16) return DType::kBFloat16;
-  return dtype == at::kFloat ? DType::kFloat32 : DType::kFloat64;
+  switch (dtype) {
+    case at::kHalf:
+      return DType::kFloat16;
+    case at::kBFloat16:
+      return DType::kBFloat16;
+    case at::kFloat:
+      return DType::kFloat32;
+    case at::kBool:
+      return DType::kByte;
+    case at::kFloat8_e4m3fn:
+      return DType::kFloat8E4M3;
+    case at::kFloat8_e5m2:
+      return DType::kFloat8E5M2;
+    case at::kChar:
+      return DType::kInt8;
+    default:
+      return DType::kFloat64;
+  }
 }
 
 }  // namespace fused_norm

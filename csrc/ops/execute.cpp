@@ -23,17 +23,8 @@ namespace {
 constexpr int64_t kElementsPerTask = 16384;
 
 template <class Op>
-auto cpu_kernel() {
-#ifdef FN_WITH_AVX
-  if (cpu_instruction_set() == "AVX512") return &cpu::AVX512::run_rows<Op>;
-  if (cpu_instruction_set() == "AVX2") return &cpu::AVX2::run_rows<Op>;
-#endif
-  return &cpu::DEFAULT::run_rows<Op>;
-}
-
-template <class Op>
 void run_on_cpu(const Op& op) {
-  static const auto kernel = cpu_kernel<Op>();
+  static const auto kernel = FN_CPU_KERNEL(cpu_instruction_set(), run_rows<Op>);
   const Access access = classify(op.rows);
   at::parallel_for(0, op.rows.count, ceil_div(kElementsPerTask, op.rows.width),
                    [&](int64_t begin, int64_t end) { kernel(op, access, begin, end); });
@@ -49,6 +40,11 @@ void run_on_cuda(const Op& op, c10::DeviceIndex index) {
   RowProblem problem = describe_problem(rows, Op::kStreamedInputs, general);
   if constexpr (Op::kOutputs > 0)
     problem.dense_outputs = count_dense_outputs(rows, Op::kResult, Op::kOutputs);
+  problem.heavy = Op::kHeavy;
+  if constexpr (std::is_same_v<Op, ServingNorm>) {
+    // The few lanes that such rows would get hold less than a group.
+    if (rows.features.has(Op::kScalePerGroup)) problem.across = false;
+  }
   const DeviceFacts& device = cuda::device_facts(index);
   PlanControl& control = plan_control();
   PlanRequest request = control.request;
@@ -72,7 +68,17 @@ void execute(Op& op, std::span<const int64_t> shape, const Operands& operands, c
 
 template void execute(Softmax&, std::span<const int64_t>, const Operands&, c10::Device);
 template void execute(LogProb&, std::span<const int64_t>, const Operands&, c10::Device);
+template void execute(ServingNorm&, std::span<const int64_t>, const Operands&, c10::Device);
 template void execute(Norm&, std::span<const int64_t>, const Operands&, c10::Device);
+
+// Allocated on a thread's first call. Pages that it never needs are never touched.
+std::byte* cpu::thread_cache() {
+  struct alignas(64) Cache {
+    std::byte bytes[kCacheBytes];
+  };
+  thread_local const std::unique_ptr<Cache> cache(new Cache);
+  return cache->bytes;
+}
 
 std::string_view cpu_instruction_set() {
 #ifdef FN_WITH_AVX

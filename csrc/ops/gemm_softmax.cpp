@@ -120,13 +120,15 @@ class WorkspaceRun {
     return product.outputs.result.scalar_type() == logits_dtype(product);
   }
 
-  // The logits, and copies that ATen may make of a and of a batch's b.
+  // The logits, and copies that the product may make of a and of a batch's b.
   static int64_t bytes_needed(const Product& product, bool batched) {
     const int64_t m = product.a.size(-2);
     const int64_t k = product.a.size(-1);
     const int64_t n = product.b.size(-1);
-    const bool copies = widens_operands(product) || product.outputs.result.dim() > 3;
-    const int64_t elements = m * (n + 7) + (copies ? m * k + (batched ? k * n : 0) : 0);
+    const bool panels = runs_in_panels(product);
+    const bool copies_a = panels || widens_operands(product) || product.outputs.result.dim() > 3;
+    const bool copies_b = copies_a && batched && !panels;
+    const int64_t elements = m * (n + 7) + (copies_a ? m * k : 0) + (copies_b ? k * n : 0);
     return count_matrices(product) * elements *
            static_cast<int64_t>(c10::elementSize(logits_dtype(product)));
   }

@@ -18,6 +18,7 @@ struct GemmSoftmaxCall : SoftmaxOptions {
     for_each_option(visit);
     visit("out_dtype", out_dtype);
     visit("return_stats", return_stats);
+    visit("empty_is_nan", empty_is_nan);
   }
 
   static const char* name() { return "gemm_softmax"; }

@@ -13,7 +13,9 @@ namespace {
   "Tensor? weight, Tensor? bias, float? eps, SymInt[]? normalized_shape, bool centered, "     \
   "Tensor? input_bias=None, float skip_scale=1.0, bool strict=False, bool return_sum=False, " \
   "bool return_stats=False, float weight_offset=0.0, bool round_before_weight=False, "        \
-  "ScalarType? out_dtype=None"
+  "ScalarType? out_dtype=None, Tensor? input_scale=None, Tensor? gate=None, "                 \
+  "bool gate_first=False, ScalarType? code_dtype=None, Tensor? code_scale=None, "             \
+  "int? group_size=None"
 #define FN_SOFTMAX_OPTIONS \
   "float scale=1.0, Tensor? bias=None, Tensor? mask=None, bool is_causal=False, bool log=False"
 
@@ -21,7 +23,7 @@ namespace {
 // outputs in order, padded with empty tensors: functionalisation accepts no list here.
 template <bool kInPlace>
 struct WritingNorm {
-  static constexpr size_t kReturns = kInPlace ? 2 : 3;
+  static constexpr size_t kReturns = kInPlace ? 2 : 4;
 
   static void define(torch::Library& library, const char* name, const char* schema) {
     using torch::CppFunction;
@@ -81,7 +83,7 @@ struct WritingNorm {
     call.check();
     const Tensors targets = call.targets();
     NormCall functional = call;
-    functional.out_dtype = targets[0].scalar_type();
+    if (!call.code_dtype) functional.out_dtype = targets[0].scalar_type();
     functional.return_sum |= kInPlace;
     torch::jit::Stack inner;
     functional.for_each_argument(
@@ -105,17 +107,18 @@ TORCH_LIBRARY(fused_norm, library) {
   WritingNorm<false>::define(
       library, "norm_out",
       "norm_out(Tensor(a!) out, Tensor input, Tensor? skip, " FN_NORM_ARGUMENTS
-      ") -> (Tensor, Tensor, Tensor)");
-  FunctionalOperator<SoftmaxCall>::define(
-      library, "softmax", "Tensor input, int dim, " FN_SOFTMAX_OPTIONS ", ScalarType? dtype=None");
+      ") -> (Tensor, Tensor, Tensor, Tensor)");
+  FunctionalOperator<SoftmaxCall>::define(library, "softmax",
+                                          "Tensor input, int dim, " FN_SOFTMAX_OPTIONS
+                                          ", ScalarType? dtype=None, bool empty_is_nan=False");
   FunctionalOperator<GemmSoftmaxCall>::define(
       library, "gemm_softmax",
       "Tensor a, Tensor b, " FN_SOFTMAX_OPTIONS
-      ", ScalarType? out_dtype=None, bool return_stats=False");
+      ", ScalarType? out_dtype=None, bool return_stats=False, bool empty_is_nan=False");
   FunctionalOperator<LogProbCall>::define(
       library, "linear_log_prob",
       "Tensor input, Tensor weight, Tensor target, Tensor? bias=None, float scale=1.0, int "
-      "ignore_index=-100, bool return_entropy=False");
+      "ignore_index=-100, bool return_entropy=False, int first_index=0, int? vocabulary=None");
 }
 
 }  // namespace fused_norm

@@ -45,7 +45,7 @@ bool is_capturing(c10::Device device) {
 void check_targets(const LogProbCall& call, const at::Tensor& targets, const Checks& checks) {
   if (is_capturing(targets.device())) return;
   const at::Tensor on_host = targets.cpu();
-  const int64_t vocabulary = call.weight.size(0);
+  const int64_t vocabulary = call.vocabulary.value_or(call.weight.size(0));
   for (const int64_t target : std::span(on_host.const_data_ptr<int64_t>(), on_host.numel())) {
     if ((target < 0 || target >= vocabulary) && target != call.ignore_index) {
       checks.fail("target holds ", target, "; it must hold indices from 0 to ", vocabulary - 1,
@@ -121,8 +121,9 @@ void compute(const LogProbCall& call, const at::Tensor& targets, const Tensors& 
               : workspace_partials(product, plan.workspace_bytes, some, call.return_entropy);
     run_merge({static_cast<const Partial*>(partials.const_data_ptr()),
                some.const_data_ptr<int64_t>(), outputs[0].mutable_data_ptr<float>() + first,
-               call.return_entropy ? outputs[1].mutable_data_ptr<float>() + first : nullptr, count,
-               partials.size(0), call.weight.size(0), call.ignore_index},
+               call.return_entropy ? outputs[1].mutable_data_ptr<float>() + first : nullptr,
+               call.vocabulary ? outputs.back().mutable_data_ptr<float>() + first : nullptr, count,
+               partials.size(0), call.weight.size(0), call.ignore_index - call.first_index},
               rows.device());
   }
 }
@@ -147,10 +148,11 @@ Tensors LogProbCall::run() const {
 
   Tensors outputs{new_output(target.sym_sizes(), at::kFloat, input)};
   if (return_entropy) outputs.push_back(new_output(target.sym_sizes(), at::kFloat, input));
+  if (vocabulary) outputs.push_back(new_output(target.sym_sizes(), at::kFloat, input));
   if (input.is_meta() || target.numel() == 0) return outputs;
   const at::Tensor targets = target.to(at::kLong).contiguous().view(-1);
   check_targets(*this, targets, checks);
-  compute(*this, targets, outputs);
+  compute(*this, first_index == 0 ? targets : targets.sub(first_index), outputs);
   return outputs;
 }
 

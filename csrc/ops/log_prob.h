@@ -15,6 +15,10 @@ struct LogProbCall {
   double scale = 1;
   int64_t ignore_index = -100;
   bool return_entropy = false;
+  // With a vocabulary, weight and bias are its entries from first_index on. The results are those
+  // of a softmax over these alone, and NaN for a target among the others.
+  int64_t first_index = 0;
+  std::optional<int64_t> vocabulary;
 
   template <class Visit>
   void for_each_argument(Visit&& visit) {
@@ -25,10 +29,12 @@ struct LogProbCall {
     visit("scale", scale);
     visit("ignore_index", ignore_index);
     visit("return_entropy", return_entropy);
+    visit("first_index", first_index);
+    visit("vocabulary", vocabulary);
   }
 
   static const char* name() { return "linear_log_prob"; }
-  // The log-probabilities, then the entropies if asked for.
+  // The log-probabilities, the entropies if asked for, and with a vocabulary the log-sum-exps.
   Tensors run() const;
 };
 

@@ -1,7 +1,5 @@
 #include "ops/norm.h"
 
-#include <ATen/TensorUtils.h>
-
 #include <limits>
 
 #include "core/norm.h"
@@ -11,79 +9,23 @@
 namespace fused_norm {
 namespace {
 
-size_t normalized_rank(const NormCall& call) {
-  return call.normalized_shape ? call.normalized_shape->size() : 1;
-}
-
-at::ScalarType promote(at::ScalarType dtype, const at::Tensor& addend) {
-  // As in PyTorch, a tensor without dimensions does not widen a sum.
-  if (!addend.defined() || addend.dim() == 0) return dtype;
-  return c10::promoteTypes(dtype, addend.scalar_type());
-}
-
-at::ScalarType biased_dtype(const NormCall& call) {
-  return promote(call.input.scalar_type(), call.input_bias);
-}
-
-at::ScalarType sum_dtype(const NormCall& call) {
-  return promote(biased_dtype(call), call.skip);
-}
-
-at::ScalarType result_dtype(const NormCall& call) {
-  return call.out_dtype.value_or(call.input.scalar_type());
-}
-
-void check_shapes(const NormCall& call, const Checks& checks) {
-  const c10::SymIntArrayRef shape = call.input.sym_sizes();
-  if (shape.empty()) checks.fail("input has shape []; it must have at least one dimension");
-  const size_t rank = normalized_rank(call);
-  const c10::SymIntArrayRef row = shape.slice(shape.size() - std::min(rank, shape.size()));
-  if (call.normalized_shape && (rank == 0 || !same_shape(*call.normalized_shape, row))) {
-    checks.fail("normalized_shape is ", c10::SymIntArrayRef(*call.normalized_shape),
-                "; it must be one or more last dimensions of input's shape, ", shape);
-  }
-  checks.shape({"weight", call.weight}, row, "the normalised shape");
-  checks.shape({"bias", call.bias}, row, "the normalised shape");
-  checks.shape({"input_bias", call.input_bias}, row, "the normalised shape");
-  checks.shape({"out", call.out}, shape, "input's shape");
-  if (call.strict) {
-    checks.shape({"skip", call.skip}, shape, "input's shape in strict mode");
-  } else if (call.in_place) {
-    checks.shape({"skip", call.skip}, shape, "input's shape to receive the sum");
-  } else {
-    checks.broadcasts({"skip", call.skip}, shape, "input's shape");
-  }
-  checks.allocatable(shape, result_dtype(call));
-  if (call.return_sum) checks.allocatable(shape, sum_dtype(call));
-}
-
-void check_targets(const NormCall& call, const Checks& checks) {
-  const Argument input{"input", call.input};
-  const Argument skip{"skip", call.skip};
-  const Argument weight{"weight", call.weight};
-  const Argument bias{"bias", call.bias};
-  const Argument input_bias{"input_bias", call.input_bias};
-  if (call.in_place) {
-    checks.writable(input, {}, {skip, weight, bias, input_bias});
-    checks.writable(skip, {}, {weight, bias, input_bias});
-  }
-  checks.writable({"out", call.out}, {input, skip}, {weight, bias, input_bias});
-}
-
 double epsilon(const NormCall& call) {
   // F.rms_norm's default is the epsilon of the type that it computes in.
   if (!call.eps) {
-    return sum_dtype(call) == at::kDouble ? std::numeric_limits<double>::epsilon()
-                                          : std::numeric_limits<float>::epsilon();
+    return call.sum_dtype() == at::kDouble ? std::numeric_limits<double>::epsilon()
+                                           : std::numeric_limits<float>::epsilon();
   }
   return *call.eps;
 }
 
 struct Outputs {
   at::Tensor result;
+  at::Tensor scales;
   at::Tensor sum;
   at::Tensor mean;
   at::Tensor rstd;
+
+  std::array<at::Tensor*, 5> all() { return {&result, &scales, &sum, &mean, &rstd}; }
 };
 
 Outputs allocate(const NormCall& call) {
@@ -94,63 +36,117 @@ Outputs allocate(const NormCall& call) {
     outputs.sum = call.skip;
   } else {
     outputs.result =
-        call.out.defined() ? call.out : new_output(shape, result_dtype(call), call.input);
-    if (call.return_sum) outputs.sum = new_output(shape, sum_dtype(call), call.input);
+        call.out.defined() ? call.out : new_output(shape, call.result_dtype(), call.input);
+    if (call.return_sum) outputs.sum = new_output(shape, call.sum_dtype(), call.input);
+  }
+  if (call.code_dtype && !call.code_scale.defined()) {
+    NormCall::Shape per_group = call.statistics_shape();
+    if (call.group_size) per_group.back() = call.width() / *call.group_size;
+    outputs.scales = new_output(per_group, at::kFloat, call.input);
   }
   if (call.return_stats) {
-    NormCall::Shape per_row(shape.begin(), shape.end() - normalized_rank(call));
-    per_row.resize(shape.size(), 1);
+    const NormCall::Shape per_row = call.statistics_shape();
     if (call.centered) outputs.mean = new_output(per_row, at::kFloat, call.input);
     outputs.rstd = new_output(per_row, at::kFloat, call.input);
   }
   return outputs;
 }
 
+template <class Op>
 void launch(const NormCall& call, const Outputs& outputs) {
   Operands operands;
-  operands[Norm::kResult] = writable_view_of(outputs.result);
-  operands[Norm::kSum] = writable_view_of(outputs.sum);
-  operands[Norm::kMean] = view_of(outputs.mean);
-  operands[Norm::kRstd] = view_of(outputs.rstd);
-  operands[Norm::kInput] = view_of(call.input);
-  operands[Norm::kSkip] = view_of(call.skip);
-  operands[Norm::kWeight] = view_of(call.weight);
-  operands[Norm::kBias] = view_of(call.bias);
-  operands[Norm::kInputBias] = view_of(call.input_bias);
-  const std::span<const int64_t> shape = operands[Norm::kInput].sizes;
+  operands[Op::kResult] = writable_view_of(outputs.result);
+  operands[Op::kSum] = writable_view_of(outputs.sum);
+  operands[Op::kMean] = view_of(outputs.mean);
+  operands[Op::kRstd] = view_of(outputs.rstd);
+  operands[Op::kInput] = view_of(call.input);
+  operands[Op::kSkip] = view_of(call.skip);
+  operands[Op::kWeight] = view_of(call.weight);
+  operands[Op::kBias] = view_of(call.bias);
+  operands[Op::kInputBias] = view_of(call.input_bias);
+  const std::span<const int64_t> shape = operands[Op::kInput].sizes;
 
-  Norm op;
+  Op op;
   op.eps = Constant(epsilon(call));
   // However small, a positive eps keeps a row of zeros from becoming NaN.
   if (op.eps.wide > 0)
     op.eps.narrow = std::max(op.eps.narrow, std::numeric_limits<float>::denorm_min());
   op.inverse_width = Constant(1 / static_cast<double>(shape.back()));
   // PyTorch multiplies anything but a float64 tensor by a float32 scalar.
-  const bool wide_skip = operands[Norm::kSkip].dtype == DType::kFloat64;
+  const bool wide_skip = operands[Op::kSkip].dtype == DType::kFloat64;
   op.skip_scale =
       Constant(wide_skip || call.strict ? call.skip_scale : static_cast<float>(call.skip_scale));
   op.weight_offset = Constant(call.weight_offset == 0 ? -0.0 : call.weight_offset);  // w + -0 is w
-  op.biased_dtype = dtype_of(biased_dtype(call));
-  op.sum_dtype = dtype_of(sum_dtype(call));
+  op.biased_dtype = dtype_of(call.biased_dtype());
+  op.sum_dtype = dtype_of(call.sum_dtype());
+  op.rounded_dtype = operands[call.code_dtype ? Op::kInput : Op::kResult].dtype;
   Features& features = op.rows.features;
-  features.set(Norm::kCentered, call.centered);
-  features.set(Norm::kStrict, call.strict && (call.skip.defined() || call.input_bias.defined()));
-  features.set(Norm::kScalesSkip, call.skip_scale != 1);
-  features.set(Norm::kOffsetsWeight, call.weight_offset != 0);
-  features.set(Norm::kRoundsBeforeWeight, call.round_before_weight);
+  features.set(Op::kCentered, call.centered);
+  features.set(Op::kStrict, call.strict && (call.skip.defined() || call.input_bias.defined() ||
+                                            call.input_scale.defined()));
+  features.set(Op::kScalesSkip, call.skip_scale != 1);
+  features.set(Op::kOffsetsWeight, call.weight_offset != 0);
+  features.set(Op::kRoundsBeforeWeight, call.round_before_weight);
+  if constexpr (std::is_same_v<Op, ServingNorm>) {
+    operands[Op::kInputScale] = view_of(call.input_scale);
+    operands[Op::kGate] = view_of(call.gate);
+    operands[Op::kScale] = view_of(outputs.scales.defined() ? outputs.scales : call.code_scale);
+    op.scaled_dtype = dtype_of(call.scaled_dtype());
+    features.set(Op::kGateFirst, call.gate_first);
+    if (outputs.scales.defined()) {
+      features.set(outputs.scales.size(-1) > 1 ? Op::kScalePerGroup : Op::kScalePerRow);
+      op.group_size = static_cast<uint8_t>(call.group_size.value_or(0));
+    }
+  }
   execute(op, shape, operands, call.input.device());
+}
+
+// Groups of another size than the kernel can measure as it stores become the rows of a second one.
+void launch_in_two_steps(const NormCall& call, const Outputs& outputs) {
+  const at::Tensor values = new_output(call.input.sym_sizes(), at::kFloat, call.input);
+  launch<ServingNorm>(call, {values, {}, outputs.sum, outputs.mean, outputs.rstd});
+
+  const std::array tensors{values.unflatten(-1, {-1, *call.group_size}),
+                           outputs.result.unflatten(-1, {-1, *call.group_size}),
+                           outputs.scales.unsqueeze(-1)};
+  Operands operands;
+  operands[ServingNorm::kInput] = view_of(tensors[0]);
+  operands[ServingNorm::kResult] = writable_view_of(tensors[1]);
+  operands[ServingNorm::kScale] = view_of(tensors[2]);
+  ServingNorm op;
+  op.rows.features.set(ServingNorm::kUnnormalized);
+  op.rows.features.set(ServingNorm::kScalePerRow);
+  execute(op, operands[ServingNorm::kInput].sizes, operands, values.device());
+}
+
+void launch(const NormCall& call, const Outputs& outputs) {
+  if (call.group_size && outputs.scales.size(-1) > 1 && !Norm::is_group_size(*call.group_size)) {
+    launch_in_two_steps(call, outputs);
+  } else if (call.code_dtype || call.input_scale.defined() || call.gate.defined()) {
+    launch<ServingNorm>(call, outputs);
+  } else {
+    launch<Norm>(call, outputs);
+  }
 }
 
 // The kernels normalise one dimension. Merging several copies a tensor only if its strides
 // allow no view.
 void launch_flattened(NormCall call, const Outputs& outputs) {
-  const auto rank = static_cast<int64_t>(normalized_rank(call));
-  if (call.skip.defined()) call.skip = call.skip.expand_as(call.input);
+  const auto rank = static_cast<int64_t>(call.normalized_rank());
+  const auto flatten = [rank](at::Tensor& tensor) {
+    if (tensor.defined()) tensor = tensor.flatten(-std::min(rank, tensor.dim()));
+  };
+  const at::IntArrayRef row = call.input.sizes().slice(call.input.dim() - rank);
+  NormCall::for_each_operand(call, [&](const char*, at::Tensor& tensor) {
+    if (!tensor.defined()) return;
+    at::DimVector shape(tensor.sizes().slice(0, std::max<int64_t>(tensor.dim() - rank, 0)));
+    shape.append(row.begin(), row.end());
+    flatten(tensor = tensor.expand(shape));
+  });
+  flatten(call.input);
+  flatten(call.code_scale);
   Outputs flat = outputs;
-  for (at::Tensor* tensor : {&call.input, &call.skip, &call.weight, &call.bias, &call.input_bias,
-                             &flat.result, &flat.sum, &flat.mean, &flat.rstd}) {
-    if (tensor->defined()) *tensor = tensor->flatten(-rank);
-  }
+  for (at::Tensor* tensor : flat.all()) flatten(*tensor);
   launch(call, flat);
   for (const auto& [target, written] :
        {std::tie(outputs.result, flat.result), std::tie(outputs.sum, flat.sum)}) {
@@ -158,18 +154,35 @@ void launch_flattened(NormCall call, const Outputs& outputs) {
   }
 }
 
+bool is_scalar(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.dim() == 0;
+}
+
+// PyTorch rounds a term without dimensions to the dtype of the step that takes it.
+NormCall with_rounded_scalars(const NormCall& call) {
+  NormCall rounded = call;
+  const auto round = [](at::Tensor& term, at::ScalarType dtype) {
+    if (is_scalar(term)) term = term.to(dtype).view(1);
+  };
+  if (is_scalar(call.skip)) {
+    rounded.skip = call.skip.mul(call.skip_scale);
+    rounded.skip_scale = 1;
+  }
+  round(rounded.input_bias, call.biased_dtype());
+  round(rounded.input_scale, call.scaled_dtype());
+  round(rounded.skip, call.sum_dtype());
+  return rounded;
+}
+
 void compute(const NormCall& call, const Outputs& outputs) {
   if (call.input.numel() == 0) {
     for (const at::Tensor& statistic : {outputs.mean, outputs.rstd}) {
       if (statistic.defined()) statistic.fill_(std::numeric_limits<float>::quiet_NaN());
     }
-  } else if (call.skip.defined() && call.skip.dim() == 0) {
-    // PyTorch rounds such a skip to the sum's dtype before it adds.
-    NormCall rounded = call;
-    rounded.skip = call.skip.mul(call.skip_scale).to(sum_dtype(call)).view(1);
-    rounded.skip_scale = 1;
-    compute(rounded, outputs);
-  } else if (normalized_rank(call) > 1) {
+    if (outputs.scales.defined()) outputs.scales.fill_(FLT_MIN);
+  } else if (is_scalar(call.skip) || is_scalar(call.input_bias) || is_scalar(call.input_scale)) {
+    compute(with_rounded_scalars(call), outputs);
+  } else if (call.normalized_rank() > 1) {
     launch_flattened(call, outputs);
   } else {
     launch(call, outputs);
@@ -189,40 +202,12 @@ Tensors NormCall::targets() const {
   return out.defined() ? Tensors{out} : Tensors{};
 }
 
-void NormCall::check() const {
-  TORCH_CHECK_TYPE(eps || !centered, name(), ": eps is None; it must be a number");
-  const Checks checks(name(), {"input", input});
-  if (!normalized_shape || in_place) checks.present({"skip", skip});
-  for (const Argument& argument : std::initializer_list<Argument>{{"input", input},
-                                                                  {"skip", skip},
-                                                                  {"weight", weight},
-                                                                  {"bias", bias},
-                                                                  {"input_bias", input_bias},
-                                                                  {"out", out}}) {
-    checks.floating(argument);
-  }
-  checks.floating("out_dtype", result_dtype(*this));
-  if (out.defined() && out_dtype && out.scalar_type() != *out_dtype) {
-    checks.fail("out has dtype ", dtype_name(out.scalar_type()), "; it must have out_dtype, ",
-                dtype_name(*out_dtype));
-  }
-  if (eps && !(*eps >= 0)) checks.fail("eps is ", *eps, "; it must be zero or positive");
-  checks.finite("eps", eps.value_or(0));
-  checks.finite("skip_scale", skip_scale);
-  checks.finite("weight_offset", weight_offset);
-  if (weight_offset != 0 && !weight.defined()) {
-    checks.fail("weight_offset is ", weight_offset, "; without a weight it must be 0");
-  }
-  check_shapes(*this, checks);
-  check_targets(*this, checks);
-}
-
 Tensors NormCall::run() const {
   check();
   Outputs outputs = allocate(*this);
   if (!input.is_meta()) compute(*this, outputs);
   Tensors list;
-  for (at::Tensor* tensor : {&outputs.result, &outputs.sum, &outputs.mean, &outputs.rstd}) {
+  for (at::Tensor* tensor : outputs.all()) {
     if (tensor->defined()) list.push_back(std::move(*tensor));
   }
   return list;

@@ -27,6 +27,13 @@ struct NormCall {
   double weight_offset = 0;
   bool round_before_weight = false;
   std::optional<at::ScalarType> out_dtype;
+  at::Tensor input_scale;
+  at::Tensor gate;
+  bool gate_first = false;
+  // The fields of Python's Quantize.
+  std::optional<at::ScalarType> code_dtype;
+  at::Tensor code_scale;
+  std::optional<int64_t> group_size;
 
   at::Tensor out;
   bool in_place = false;
@@ -49,10 +56,38 @@ struct NormCall {
     visit("weight_offset", weight_offset);
     visit("round_before_weight", round_before_weight);
     visit("out_dtype", out_dtype);
+    visit("input_scale", input_scale);
+    visit("gate", gate);
+    visit("gate_first", gate_first);
+    visit("quantize.dtype", code_dtype);
+    visit("quantize.scale", code_scale);
+    visit("quantize.group_size", group_size);
+  }
+
+  // The tensors that broadcast to input.
+  template <class Call, class Visit>
+  static void for_each_operand(Call& call, Visit visit) {
+    visit("skip", call.skip);
+    visit("weight", call.weight);
+    visit("bias", call.bias);
+    visit("input_bias", call.input_bias);
+    visit("input_scale", call.input_scale);
+    visit("gate", call.gate);
   }
 
   // The Python function that makes such a call.
   const char* name() const;
+
+  size_t normalized_rank() const { return normalized_shape ? normalized_shape->size() : 1; }
+  // Of input + input_bias, of that times input_scale, of the sum and of the result.
+  at::ScalarType biased_dtype() const;
+  at::ScalarType scaled_dtype() const;
+  at::ScalarType sum_dtype() const;
+  at::ScalarType result_dtype() const;
+  // input's shape, with the normalised dimensions as 1.
+  Shape statistics_shape() const;
+  // The product of the normalised dimensions.
+  c10::SymInt width() const;
 
   // The caller's tensors that take the place of the first outputs.
   Tensors targets() const;
@@ -60,7 +95,8 @@ struct NormCall {
   // Throws unless `run` would accept the call.
   void check() const;
 
-  // The result, then what was asked for of sum, mean and rstd. Meta tensors get shapes alone.
+  // The result, its scales if they are computed, then what was asked for of sum, mean and rstd.
+  // Meta tensors get shapes alone.
   Tensors run() const;
 };
 

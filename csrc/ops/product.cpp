@@ -12,6 +12,7 @@
 #include "cuda/launch.h"
 #endif
 
+#include "ops/cpu_product.h"
 #include "ops/execute.h"
 
 namespace fused_norm {
@@ -123,10 +124,15 @@ at::ScalarType logits_dtype(const Product& product) {
              : at::kFloat;
 }
 
+bool runs_in_panels(const Product& product) {
+  return product.a.is_cpu() && logits_dtype(product) == at::kFloat && product.a.size(-1) > 0;
+}
+
 bool widens_operands(const Product& product) {
   const at::ScalarType dtype = logits_dtype(product);
   if (product.a.scalar_type() == dtype && product.b.scalar_type() == dtype) return false;
-  return !product.a.is_cuda() || !has_half_operands(product) || dtype == at::kDouble ||
+  if (runs_in_panels(product)) return false;
+  return !has_half_operands(product) || dtype == at::kDouble ||
          (product.a.scalar_type() == at::kBFloat16 &&
           !facts_of(product.a.device()).bfloat16_products);
 }
@@ -147,6 +153,9 @@ GemmPlan plan_product(const Product& product, int64_t batch) {
 void multiply_into(const at::Tensor& logits, const Product& product) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::ScalarType dtype = logits.scalar_type();
+  if (runs_in_panels(product)) {
+    return multiply_on_cpu(logits, without_repeats(product.a), product.b);
+  }
   const bool widens = widens_operands(product);
   at::Tensor a = widens ? without_repeats(product.a).to(dtype) : product.a;
   at::Tensor b = widens ? without_repeats(product.b).to(dtype) : product.b;
@@ -200,6 +209,7 @@ void run_fused(Product product, const GemmPlan& plan, Gemm gemm) {
   gemm.scale = static_cast<float>(options.scale);
   gemm.log = options.log;
   gemm.causal = options.is_causal;
+  gemm.empty_divisor = options.empty_divisor();
 
   const std::array<std::pair<int, FirstRows>, 7> tensors{
       {{Gemm::kA, FirstRows(a)},

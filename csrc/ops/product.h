@@ -20,6 +20,9 @@ struct Product {
 // The dtype in which a @ b is accumulated: float32 or float64.
 at::ScalarType logits_dtype(const Product& product);
 
+// Whether `multiply_into` uses multiply_on_cpu, which may copy a but never b.
+bool runs_in_panels(const Product& product);
+
 // Whether `multiply_into` first converts a and b to logits_dtype.
 bool widens_operands(const Product& product);
 

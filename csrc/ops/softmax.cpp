@@ -74,8 +74,8 @@ void run_softmax(const at::Tensor& input, int64_t dim, const SoftmaxOptions& opt
 
   Softmax op;
   op.scale = Constant(options.scale);
-  const bool masked = options.bias.defined() || options.mask.defined() || options.is_causal;
-  op.rows.features.set(Softmax::kScales, masked || options.scale != 1);
+  op.empty_divisor = options.empty_divisor();
+  op.rows.features.set(Softmax::kScales, options.masks() || options.scale != 1);
   op.rows.features.set(Softmax::kLog, options.log);
   op.rows.features.set(Softmax::kTransposedCausal, options.is_causal && dim != last);
   execute(op, shape, operands, input.device());

@@ -17,6 +17,11 @@ struct SoftmaxOptions {
   at::Tensor mask;
   bool is_causal = false;
   bool log = false;
+  // Whether a row that masks have emptied is NaN, as it is in a graph that spells them out.
+  bool empty_is_nan = false;
+
+  bool masks() const { return bias.defined() || mask.defined() || is_causal; }
+  float empty_divisor() const { return masks() && !empty_is_nan ? 1 : NAN; }
 
   // In the order of the operators' schemas.
   template <class Visit>
@@ -52,6 +57,7 @@ struct SoftmaxCall : SoftmaxOptions {
     visit("dim", dim);
     for_each_option(visit);
     visit("dtype", dtype);
+    visit("empty_is_nan", empty_is_nan);
   }
 
   const char* name() const { return log ? "log_softmax" : "softmax"; }

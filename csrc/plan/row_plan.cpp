@@ -83,7 +83,8 @@ class ResidentPlanner {
 
   int fewest_vectors() const {
     // Beyond this, the exchange between warps costs more than shorter threads save.
-    if (device_.max_cluster > 1) return threads_for(1) <= 2048 ? 1 : kMaxVectorsPerThread;
+    const int64_t most = std::min<int64_t>(2048, most_threads(device_));
+    if (device_.max_cluster > 1) return threads_for(1) <= most ? 1 : kMaxVectorsPerThread;
     int vectors = 1;
     while (vectors < kMaxVectorsPerThread && threads_for(vectors) > 512) vectors *= 2;
     return vectors;
@@ -102,7 +103,8 @@ class ResidentPlanner {
     const double slack = DeviceFacts{}.bytes_per_clock / device_.bytes_per_clock;
     const double one_stream = problem_.most_streams == 1 ? 2.25 : 1.65;
     const double budget = (problem_.streams > 1 ? 2.9 : one_stream) *
-                          (problem_.element_size == 4 ? 1.35 : 1) * (problem_.general ? 0.8 : 1);
+                          (problem_.element_size == 4 ? 1.35 : 1) *
+                          (problem_.general || problem_.heavy ? 0.8 : 1);
     const int threads = threads_for(vectors);
     const double moved = 2.0 * problem_.streams * row_vectors_ * kVectorBytes;
     return issue_cost(vectors) <= budget * slack &&
@@ -138,8 +140,8 @@ class ResidentPlanner {
   int warps_per_multiprocessor(int vectors) const {
     constexpr int kSchedulers = 4;
     constexpr int kRegistersPerScheduler = 16384;
-    const int registers =
-        register_limit(false, access_ == Access::kAligned, vectors, problem_.general);
+    const int registers = register_limit(false, access_ == Access::kAligned, vectors,
+                                         problem_.general || problem_.heavy);
     return kRegistersPerScheduler / (registers * kWarpSize) * kSchedulers;
   }
 
@@ -246,11 +248,15 @@ Access classify(const Rows& rows) {
     // Every Io takes masks and indices in any layout.
     if (!rows.features.has(slot) || rows.dtype(slot) == DType::kByte) continue;
     if (rows.dtype(slot) == DType::kFloat64) return Access::kDouble;
-    if (rows.dtype(slot) != dtype || rows.column_step[slot] != size_of(dtype)) {
+    const bool codes = holds_codes(rows.dtype(slot));
+    if ((!codes && rows.dtype(slot) != dtype) ||
+        rows.column_step[slot] != size_of(rows.dtype(slot))) {
       access = Access::kMixed;
     }
-    address_bits |= reinterpret_cast<uintptr_t>(rows.operand[slot].data);
-    for (const uint32_t step : rows.operand[slot].step) address_bits |= step;
+    auto bits = reinterpret_cast<uintptr_t>(rows.operand[slot].data);
+    for (const uint32_t step : rows.operand[slot].step) bits |= step;
+    // The codes of one vector are written together.
+    address_bits |= codes ? bits * size_of(dtype) : bits;
   }
   return std::max(access, address_bits % kVectorBytes == 0 ? Access::kAligned : Access::kShifted);
 }
@@ -291,6 +297,7 @@ RowPlan plan_rows(const RowProblem& problem, const DeviceFacts& device,
   }
   RowPlan plan;
   plan.access = std::max(problem.access, request.access.value_or(problem.access));
+  if (plan.access == Access::kShifted && problem.heavy) plan.access = Access::kMixed;
   const int64_t row_vectors =
       ceil_div(problem.width, vector_length(plan.access, problem.element_size));
   // Lanes that share a row across memory each touch a sector of their own. Few lanes to a row

@@ -41,6 +41,8 @@ struct RowProblem {
   int dense_outputs = 0;  // all of them, if each is contiguous and aligned as a whole
   bool across = false;    // neighbouring rows are closer in memory than neighbouring columns
   bool general = false;   // no special form of the operation matches
+  // The operation's kernels all need the registers of general ones, and none is Access::kShifted.
+  bool heavy = false;
 };
 
 struct DeviceFacts {

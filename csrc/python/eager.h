@@ -12,13 +12,15 @@
 
 namespace fused_norm {
 
-// Fills a call's fields from Python objects, in order.
+// Fills a call's fields from Python objects, in order. Fields beyond them keep their defaults.
 class ArgumentReader {
  public:
-  explicit ArgumentReader(PyObject* const* objects) : next_(objects) {}
+  ArgumentReader(PyObject* const* objects, Py_ssize_t count)
+      : next_(objects), end_(objects + count) {}
 
   template <class T>
   void operator()(const char* name, T& field) {
+    if (next_ == end_) return;
     PyObject* object = *next_++;
     expected_ = nullptr;
     read(object, field);
@@ -114,6 +116,7 @@ class ArgumentReader {
   }
 
   PyObject* const* next_;
+  PyObject* const* end_;
   c10::DispatchKeySet keys_;
   bool special_ = false;
   const char* expected_ = nullptr;

@@ -9,6 +9,7 @@
 #include "ops/norm.h"
 #include "ops/softmax.h"
 #include "python/eager.h"
+#include "python/kinds.h"
 #include "python/plans.h"
 
 namespace fused_norm {
@@ -16,22 +17,10 @@ namespace {
 
 namespace py = pybind11;
 
-template <class Call>
-void check_count(Py_ssize_t given, Py_ssize_t beyond_schema) {
-  static const Py_ssize_t in_schema = [] {
-    Py_ssize_t count = 0;
-    Call().for_each_argument([&](const char*, const auto&) { ++count; });
-    return count;
-  }();
-  TORCH_CHECK_TYPE(given == in_schema + beyond_schema, "expected ", in_schema + beyond_schema,
-                   " arguments, not ", given);
-}
-
 PyObject* norm(PyObject*, PyObject* const* objects, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  check_count<NormCall>(count, 2);
   NormCall call;
-  ArgumentReader reader(objects);
+  ArgumentReader reader(objects, count);
   reader("out", call.out);
   reader("in_place", call.in_place);
   call.for_each_argument(reader);
@@ -42,9 +31,8 @@ PyObject* norm(PyObject*, PyObject* const* objects, Py_ssize_t count) {
 template <class Call>
 PyObject* functional(PyObject*, PyObject* const* objects, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  check_count<Call>(count, 0);
   Call call;
-  ArgumentReader reader(objects);
+  ArgumentReader reader(objects, count);
   call.for_each_argument(reader);
   return run_eagerly(call, reader);
   END_HANDLE_TH_ERRORS
@@ -64,6 +52,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
                                        fast_call<&functional<SoftmaxCall>>("softmax"),
                                        fast_call<&functional<GemmSoftmaxCall>>("gemm_softmax"),
                                        fast_call<&functional<LogProbCall>>("linear_log_prob"),
+                                       fast_call<&kinds>("kinds"),
                                        {}};
   if (PyModule_AddFunctions(module.ptr(), entry_points) != 0) throw py::error_already_set();
   module.def("cpu_instruction_set", &cpu_instruction_set);

@@ -7,21 +7,30 @@ import torch
 from torch import Tensor, nn
 
 from fused_norm import norms, softmaxes
+from fused_norm._dispatch import Quantize
 
 Device = torch.device | str | int | None
 
 
 class _Configured(nn.Module):
-    """Holds options of the module's function as attributes; `_defaults` names them."""
+    """Holds options of the module's function as attributes; `_defaults` names them.
+
+    A static scale of `quantize` is the buffer `quantize_scale`, which stays float32.
+    """
 
     _defaults: dict[str, Any] = {  # noqa: RUF012
         "weight_offset": 0.0,
         "round_before_weight": False,
         "out_dtype": None,
+        "gate_first": False,
+        "quantize": None,
     }
     weight_offset: float = 0.0
     round_before_weight: bool
     out_dtype: torch.dtype | None
+    gate_first: bool
+    _quantize: Quantize | None
+    quantize_scale: Tensor | None
 
     def _configure(self, options: dict[str, Any]) -> None:
         if unknown := options.keys() - self._defaults.keys():
@@ -29,8 +38,46 @@ class _Configured(nn.Module):
                 f"{type(self).__name__}: {min(unknown)} is not an option; "
                 f"the options are {', '.join(self._defaults)}"
             )
-        vars(self).update(self._defaults | options)
+        for name, value in (self._defaults | options).items():
+            setattr(self, name, value)
         self.reset_parameters()
+
+    @property
+    def quantize(self) -> Quantize | None:
+        if self._quantize is None:
+            return None
+        return Quantize(self._quantize.dtype, self.quantize_scale, self._quantize.group_size)
+
+    @quantize.setter
+    def quantize(self, value: Quantize | None) -> None:
+        if not isinstance(value, Quantize | None):
+            raise TypeError(
+                f"{type(self).__name__}: quantize is {value!r}; it must be a fused_norm.Quantize"
+            )
+        self._quantize = value and value._replace(scale=None)
+        self.register_buffer("quantize_scale", value.scale if value else None)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        scale = self.quantize_scale
+
+        def keeping_scale(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            rounded = tensor is scale and moved.dtype != tensor.dtype
+            return tensor.to(moved.device) if rounded else moved
+
+        return super()._apply(keeping_scale, recurse)
+
+    def _affine(self, name: str, given: Tensor | None) -> Tensor | None:
+        """The parameter of that name or, in a module without one, what the call gave."""
+        own: Tensor | None = getattr(self, name)
+        if given is None:
+            return own
+        if own is not None:
+            raise RuntimeError(
+                f"{type(self).__name__}: {name} is given, but the module has its own; "
+                "construct it with elementwise_affine=False"
+            )
+        return given
 
     def reset_parameters(self) -> None:
         """Makes the module a bare norm: weight + weight_offset is 1, and biases are 0."""
@@ -43,7 +90,7 @@ class _Configured(nn.Module):
 
 
 class LayerNorm(_Configured, nn.LayerNorm):
-    """`nn.LayerNorm`, with the options `weight_offset`, `round_before_weight` and `out_dtype`."""
+    """`nn.LayerNorm`, with the options of its function; docs/api.md lists them."""
 
     def __init__(
         self,
@@ -58,16 +105,28 @@ class LayerNorm(_Configured, nn.LayerNorm):
         super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)
         self._configure(options)
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(
+        self,
+        input: Tensor,
+        *,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        input_scale: Tensor | None = None,
+        gate: Tensor | None = None,
+    ) -> Any:
         return norms.layer_norm(
             input,
             self.normalized_shape,
-            self.weight,
-            self.bias,
+            self._affine("weight", weight),
+            self._affine("bias", bias),
             self.eps,
             weight_offset=self.weight_offset,
             round_before_weight=self.round_before_weight,
             out_dtype=self.out_dtype,
+            input_scale=input_scale,
+            gate=gate,
+            gate_first=self.gate_first,
+            quantize=self.quantize,
         )
 
     def extra_repr(self) -> str:
@@ -75,7 +134,7 @@ class LayerNorm(_Configured, nn.LayerNorm):
 
 
 class RMSNorm(_Configured, nn.RMSNorm):
-    """`nn.RMSNorm`, with the options `weight_offset`, `round_before_weight` and `out_dtype`."""
+    """`nn.RMSNorm`, with the options of its function; docs/api.md lists them."""
 
     def __init__(
         self,
@@ -89,15 +148,28 @@ class RMSNorm(_Configured, nn.RMSNorm):
         super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)
         self._configure(options)
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        input_scale: Tensor | None = None,
+        gate: Tensor | None = None,
+    ) -> Any:
         return norms.rms_norm(
             x,
             self.normalized_shape,
-            self.weight,
+            self._affine("weight", weight),
             self.eps,
+            bias=bias,
             weight_offset=self.weight_offset,
             round_before_weight=self.round_before_weight,
             out_dtype=self.out_dtype,
+            input_scale=input_scale,
+            gate=gate,
+            gate_first=self.gate_first,
+            quantize=self.quantize,
         )
 
     def extra_repr(self) -> str:
@@ -133,9 +205,17 @@ class _SkipNorm(_Configured):
             self.register_parameter(name, nn.Parameter(value) if present else None)
         self._configure(options)
 
-    def forward(self, input: Tensor, skip: Tensor) -> Any:
-        weight = self.weight
-        if weight is None and input.shape[-1:] != (self.hidden_size,):
+    def forward(
+        self,
+        input: Tensor,
+        skip: Tensor,
+        *,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        input_scale: Tensor | None = None,
+        gate: Tensor | None = None,
+    ) -> Any:
+        if input.shape[-1:] != (self.hidden_size,):
             raise RuntimeError(
                 f"{type(self).__name__}: input has shape {list(input.shape)}; "
                 f"its last dimension must be hidden_size, {self.hidden_size}"
@@ -143,8 +223,8 @@ class _SkipNorm(_Configured):
         return self._function(
             input,
             skip,
-            weight,
-            bias=self.bias,
+            self._affine("weight", weight),
+            bias=self._affine("bias", bias),
             eps=self.eps,
             input_bias=self.input_bias,
             skip_scale=self.skip_scale,
@@ -154,6 +234,10 @@ class _SkipNorm(_Configured):
             weight_offset=self.weight_offset,
             round_before_weight=self.round_before_weight,
             out_dtype=self.out_dtype,
+            input_scale=input_scale,
+            gate=gate,
+            gate_first=self.gate_first,
+            quantize=self.quantize,
         )
 
     def extra_repr(self) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_norm._dispatch import norm
+from fused_norm._dispatch import Quantize, norm
 
 
 def skip_layer_norm(
@@ -29,15 +29,20 @@ def skip_layer_norm(
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    input_scale: Tensor | None = None,
+    gate: Tensor | None = None,
+    gate_first: bool = False,
+    quantize: Quantize | None = None,
 ) -> Any:
-    """LayerNorm of `(input + input_bias) + skip_scale * skip` over the last dimension.
+    """LayerNorm of `(input + input_bias) * input_scale + skip_scale * skip`, row by row.
 
     Returns the result, or a tuple of it and what was asked for: the sum, then mean and rstd.
     `skip` broadcasts to `input`, except in strict mode, which leaves the sum unrounded.
     """
     return norm(
-        out, False, input, skip, weight, bias, eps, None, True, input_bias, skip_scale, strict,
-        return_sum, return_stats, weight_offset, round_before_weight, out_dtype,
+        quantize, out, False, input, skip, weight, bias, eps, None, True, input_bias, skip_scale,
+        strict, return_sum, return_stats, weight_offset, round_before_weight, out_dtype,
+        input_scale, gate, gate_first,
     )  # fmt: skip
 
 
@@ -57,15 +62,20 @@ def skip_rms_norm(
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    input_scale: Tensor | None = None,
+    gate: Tensor | None = None,
+    gate_first: bool = False,
+    quantize: Quantize | None = None,
 ) -> Any:
-    """RMSNorm of `(input + input_bias) + skip_scale * skip` over the last dimension.
+    """RMSNorm of `(input + input_bias) * input_scale + skip_scale * skip`, row by row.
 
     Returns the result, or a tuple of it and what was asked for: the sum, then rstd.
     `skip` broadcasts to `input`, except in strict mode, which leaves the sum unrounded.
     """
     return norm(
-        out, False, input, skip, weight, bias, eps, None, False, input_bias, skip_scale, strict,
-        return_sum, return_stats, weight_offset, round_before_weight, out_dtype,
+        quantize, out, False, input, skip, weight, bias, eps, None, False, input_bias, skip_scale,
+        strict, return_sum, return_stats, weight_offset, round_before_weight, out_dtype,
+        input_scale, gate, gate_first,
     )  # fmt: skip
 
 
@@ -82,14 +92,18 @@ def skip_layer_norm_(
     return_stats: bool = False,
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
+    input_scale: Tensor | None = None,
+    gate: Tensor | None = None,
+    gate_first: bool = False,
 ) -> Any:
     """`skip_layer_norm` in place: `input` becomes the result and `skip` the sum.
 
     Returns `(input, skip)`, followed by mean and rstd if asked for.
     """
     return norm(
-        None, True, input, skip, weight, bias, eps, None, True, input_bias, skip_scale, strict,
-        False, return_stats, weight_offset, round_before_weight, None,
+        None, None, True, input, skip, weight, bias, eps, None, True, input_bias, skip_scale,
+        strict, False, return_stats, weight_offset, round_before_weight, None, input_scale, gate,
+        gate_first,
     )  # fmt: skip
 
 
@@ -106,14 +120,18 @@ def skip_rms_norm_(
     return_stats: bool = False,
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
+    input_scale: Tensor | None = None,
+    gate: Tensor | None = None,
+    gate_first: bool = False,
 ) -> Any:
     """`skip_rms_norm` in place: `input` becomes the result and `skip` the sum.
 
     Returns `(input, skip)`, followed by rstd if asked for.
     """
     return norm(
-        None, True, input, skip, weight, bias, eps, None, False, input_bias, skip_scale, strict,
-        False, return_stats, weight_offset, round_before_weight, None,
+        None, None, True, input, skip, weight, bias, eps, None, False, input_bias, skip_scale,
+        strict, False, return_stats, weight_offset, round_before_weight, None, input_scale, gate,
+        gate_first,
     )  # fmt: skip
 
 
@@ -132,11 +150,16 @@ def layer_norm(
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    input_scale: Tensor | None = None,
+    gate: Tensor | None = None,
+    gate_first: bool = False,
+    quantize: Quantize | None = None,
 ) -> Any:
     """`torch.nn.functional.layer_norm`, with the options of `skip_layer_norm`."""
     return norm(
-        out, False, input, None, weight, bias, eps, normalized_shape, True, input_bias, 1.0, strict,
-        return_sum, return_stats, weight_offset, round_before_weight, out_dtype,
+        quantize, out, False, input, None, weight, bias, eps, normalized_shape, True, input_bias,
+        1.0, strict, return_sum, return_stats, weight_offset, round_before_weight, out_dtype,
+        input_scale, gate, gate_first,
     )  # fmt: skip
 
 
@@ -155,9 +178,14 @@ def rms_norm(
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    input_scale: Tensor | None = None,
+    gate: Tensor | None = None,
+    gate_first: bool = False,
+    quantize: Quantize | None = None,
 ) -> Any:
     """`torch.nn.functional.rms_norm`, with the options of `skip_rms_norm`."""
     return norm(
-        out, False, input, None, weight, bias, eps, normalized_shape, False, input_bias, 1.0,
-        strict, return_sum, return_stats, weight_offset, round_before_weight, out_dtype,
+        quantize, out, False, input, None, weight, bias, eps, normalized_shape, False, input_bias,
+        1.0, strict, return_sum, return_stats, weight_offset, round_before_weight, out_dtype,
+        input_scale, gate, gate_first,
     )  # fmt: skip

@@ -53,20 +53,31 @@ def norm(
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
+    input_scale: Tensor | None = None,
+    gate: Tensor | None = None,
+    gate_first: bool = False,
 ) -> ExpectedNorm:
     """LayerNorm if `centered`, or else RMSNorm, over the last dimension."""
     out_dtype = out_dtype or input.dtype
     rounded = input if input_bias is None else input + input_bias
+    if input_scale is not None:
+        rounded = rounded * input_scale
     if skip is not None:
         rounded = rounded + skip * skip_scale
-    dtypes = [t.dtype for t in (rounded, weight, bias) if t is not None] + [out_dtype]
+    dtypes = [t.dtype for t in (rounded, weight, bias, gate) if t is not None] + [out_dtype]
     working = torch.float64 if torch.float64 in dtypes else torch.float32
     x = rounded.double()
     if strict:
         x = input.to(working) if input_bias is None else input.to(working) + input_bias.to(working)
+        if input_scale is not None:
+            x = x * input_scale.to(working)
         if skip is not None:
             x = x + skip.to(working) * skip_scale
         rounded, x = x.to(rounded.dtype), x.double()
+    round_off = ROUND_OFF * torch.finfo(working).eps
+    gated = None if gate is None else _silu(gate, round_off)
+    if gated and gate_first:
+        x, input_slack = x * gated.value, x.abs() * gated.slack
     if eps is None:
         eps = (
             1e-5 if centered else torch.finfo(torch.promote_types(rounded.dtype, torch.float32)).eps
@@ -75,8 +86,11 @@ def norm(
     mean = x.mean(-1, keepdim=True) if centered else torch.zeros_like(x[..., :1])
     rstd = torch.rsqrt((x - mean).square().mean(-1, keepdim=True) + eps)
     y = (x - mean) * rstd
-    round_off = ROUND_OFF * torch.finfo(working).eps
     slack = round_off * (y.abs() + (1 if centered else 0))
+    drift: Tensor | float = 0.0  # of the statistics, in deviations
+    if gated and gate_first:
+        drift = input_slack.square().mean(-1, keepdim=True).sqrt() * rstd
+        slack = slack + input_slack * rstd + drift * (y.abs() + (1 if centered else 0))
     if working == torch.float64:  # the reference's own round-off counts too
         slack = slack + round_off * mean.abs() * rstd
     if round_before_weight:
@@ -88,12 +102,51 @@ def norm(
         y, slack = y * factor, slack * (factor.abs() + abs(weight_offset) / ROUND_OFF)
     if bias is not None:
         y = y + bias.double()
+    if gated and not gate_first:
+        y, slack = y * gated.value, slack * gated.value.abs() + y.abs() * gated.slack
     return ExpectedNorm(
         Expected(y, slack),
         rounded,
-        Expected(mean, round_off * x.abs().mean(-1, keepdim=True)),
-        Expected(rstd, round_off * rstd),
+        Expected(mean, round_off * x.abs().mean(-1, keepdim=True) + drift / rstd),
+        Expected(rstd, (round_off + drift) * rstd),
     )
+
+
+def _silu(gate: Tensor, round_off: float) -> Expected:
+    gate = gate.double()
+    value = gate * gate.sigmoid()
+    # The exponential's argument is rounded, and its result flushes near the smallest normal number.
+    flushed = 16 * torch.finfo(torch.float32).smallest_normal * gate.abs()
+    return Expected(value, round_off * value.abs() * (1 - gate.clamp(max=0) / 4) + flushed)
+
+
+def code_range(dtype: torch.dtype) -> tuple[float, float]:
+    info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return info.min, info.max
+
+
+def scales(result: Expected, dtype: torch.dtype, group_size: int | None = None) -> Expected:
+    """The scales that `Quantize(dtype, group_size=group_size)` computes for a result."""
+    magnitude, slack = (
+        t.abs().unflatten(-1, (-1, group_size or t.shape[-1])).amax(-1) / code_range(dtype)[1]
+        for t in result
+    )
+    info = torch.finfo(torch.float32)
+    return Expected(magnitude.clamp(min=info.smallest_normal), slack + 2 * info.eps * magnitude)
+
+
+def wrong_codes(result: Expected, codes: Tensor, scale: Tensor) -> int:
+    """How many codes are not the nearest to `result / scale`, whichever way round-off takes it."""
+    if scale.dim() > 0:
+        scale = scale.repeat_interleave(codes.shape[-1] // scale.shape[-1], -1)
+    value = result.value / scale
+    slack = result.slack / scale.abs() + 4 * torch.finfo(torch.float32).eps * value.abs()
+    low, high = ((value + side * slack).clamp(*code_range(codes.dtype)) for side in (-1, 1))
+    if not codes.dtype.is_floating_point:
+        low, high = low.round().nan_to_num(0), high.round().nan_to_num(0)
+    low, high, actual = (t.to(codes.dtype).float() for t in (low, high, codes))
+    right = ((low <= actual) & (actual <= high)) | (actual.isnan() & low.isnan())
+    return int((~right).sum())
 
 
 class ExpectedSoftmax(NamedTuple):

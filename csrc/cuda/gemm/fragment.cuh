@@ -129,7 +129,7 @@ class Fragment {
   }
 
   FN_KERNEL float divisor(const Totals& whole_row) const {
-    return divisor_for(whole_row.sum, gemm_.causal || has(Gemm::kBias) || has(Gemm::kMask));
+    return divisor_for(whole_row.sum, gemm_.empty_divisor);
   }
 
   // These two lead from logits to the result.

@@ -1,0 +1,6 @@
+#include "core/norm.h"
+#include "cuda/kernels.cuh"
+
+namespace fused_norm::cuda {
+template const void* mixed_kernel<ServingNorm>(const RowPlan&);
+}  // namespace fused_norm::cuda

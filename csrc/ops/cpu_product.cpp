@@ -1,0 +1,165 @@
+#include "ops/cpu_product.h"
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/cpu/Utils.h>
+#include <ATen/native/CPUBlas.h>
+
+#include <cstring>
+
+#include "cpu/kernels.h"
+#include "ops/checks.h"
+#include "ops/execute.h"
+
+namespace fused_norm {
+namespace {
+
+using cpu::Panel;
+
+constexpr int64_t kRowsPerTask = 512;  // over which the packing of a panel is spread
+constexpr int64_t kRowsPerCall = 48;
+constexpr int64_t kMultipliesPerThread = 1 << 17;
+
+// brgemm generates and keeps code for each shape and pitch. Going through these keeps them few.
+struct alignas(64) Buffers {
+  float panel[Panel::kDepth * Panel::kColumns];
+  float sums[kRowsPerTask * Panel::kColumns];
+};
+static_assert(sizeof(Buffers) <= cpu::kCacheBytes);
+
+// Whether brgemm multiplies bfloat16 as it is. Where it does not, float32 is as fast.
+bool multiplies_pairs() {
+  static const bool able = [] {
+    if (cpu_instruction_set() != "AVX512") return false;
+    torch::jit::Stack allowed;  // by oneDNN's own limit on instruction sets
+    c10::Dispatcher::singleton()
+        .findSchemaOrThrow("mkldnn::_is_mkldnn_bf16_supported", "")
+        .callBoxed(allowed);
+    return allowed[0].toBool() && at::cpu::get_cpu_capabilities().at("avx512_bf16").toBool();
+  }();
+  return able && at::globalContext().userEnabledMkldnn();
+}
+
+bool takes_pairs(const at::Tensor& a, const at::Tensor& b) {
+  return a.scalar_type() == at::kBFloat16 && b.scalar_type() == at::kBFloat16 &&
+         a.size(-1) % 2 == 0 && multiplies_pairs();
+}
+
+// A dot product ends with a sum across lanes, which a short one does not pay for.
+bool takes_dot_products(const at::Tensor& a, const at::Tensor& b) {
+  const int64_t m = a.size(-2);
+  return m <= Panel::kFewRows / (takes_pairs(a, b) ? 2 : 1) && a.size(-1) >= 32 * m &&
+         b.stride(-2) == 1;
+}
+
+// Where a tensor's part of the batch's matrix number `index` starts.
+std::byte* matrix_of(const View& view, const View& logits, int64_t index) {
+  std::byte* start = view.data;
+  for (size_t back = 2; back < logits.sizes.size(); ++back) {
+    const int64_t size = logits.sizes[logits.sizes.size() - 1 - back];
+    start += index % size * view.step_from_back(back);
+    index /= size;
+  }
+  return start;
+}
+
+// A task is some rows of a by one panel's columns. T is the dtype of a, which is contiguous.
+template <class T>
+class Tasks {
+ public:
+  Tasks(const at::Tensor& logits, const at::Tensor& a, const at::Tensor& b, bool dots)
+      : logits_(view_of(logits)),
+        a_(view_of(a)),
+        b_(view_of(b)),
+        m_(a.size(-2)),
+        n_(b.size(-1)),
+        k_(a.size(-1)),
+        panels_(ceil_div(n_, Panel::kColumns)),
+        matrices_(logits.numel() / (m_ * n_)),
+        dots_(dots) {
+    const int64_t pieces = std::max(ceil_div(m_, kRowsPerTask),
+                                    ceil_div(int64_t{at::get_num_threads()}, matrices_ * panels_));
+    rows_ = ceil_div(m_, pieces);
+  }
+
+  void run() const {
+    const int64_t pieces = ceil_div(m_, rows_);
+    const int64_t grain = ceil_div(kMultipliesPerThread, rows_ * Panel::kColumns * k_);
+    at::parallel_for(0, matrices_ * pieces * panels_, grain, [&](int64_t begin, int64_t end) {
+      for (int64_t task = begin; task < end; ++task) {
+        run(task / panels_ / pieces, task / panels_ % pieces * rows_,
+            task % panels_ * Panel::kColumns);
+      }
+      at::native::cpublas::brgemm_release(kPaired);
+    });
+  }
+
+ private:
+  static constexpr bool kPaired = std::is_same_v<T, at::BFloat16>;
+  static constexpr int64_t kDepth = Panel::kDepth * (kPaired ? 2 : 1);
+
+  static void multiply(const T* a, int64_t rows, const Panel& b, Buffers& buffers) {
+    static const auto pack = FN_CPU_KERNEL(cpu_instruction_set(), pack_panel);
+    for (int64_t k = 0; k < b.depth; k += kDepth) {
+      Panel panel = b;
+      panel.data = b.at(k, 0);
+      panel.depth = std::min(kDepth, b.depth - k);
+      pack(panel, buffers.panel);
+      for (int64_t row = 0; row < rows; row += kRowsPerCall) {
+        at::native::cpublas::brgemm(std::min(kRowsPerCall, rows - row), panel.padded_columns(),
+                                    panel.depth, b.depth, Panel::kColumns, Panel::kColumns,
+                                    /*add_C=*/k > 0, a + row * b.depth + k,
+                                    reinterpret_cast<const T*>(buffers.panel),
+                                    buffers.sums + row * Panel::kColumns, kPaired);
+      }
+    }
+  }
+
+  void run(int64_t matrix, int64_t first_row, int64_t first_column) const {
+    static const auto dot = FN_CPU_KERNEL(cpu_instruction_set(), multiply_few_rows);
+    Buffers& buffers = *new (cpu::thread_cache()) Buffers;
+    const int64_t rows = std::min(rows_, m_ - first_row);
+    const int64_t columns = std::min(Panel::kColumns, n_ - first_column);
+    const T* a = reinterpret_cast<const T*>(matrix_of(a_, logits_, matrix)) + first_row * k_;
+    Panel b{matrix_of(b_, logits_, matrix),
+            b_.dtype,
+            kPaired,
+            k_,
+            columns,
+            b_.step_from_back(1),
+            b_.step_from_back(0)};
+    b.data = b.at(0, first_column);
+    dots_ ? dot(reinterpret_cast<const float*>(a), rows, b, buffers.sums)
+          : multiply(a, rows, b, buffers);
+    std::byte* target = matrix_of(logits_, logits_, matrix) + first_column * sizeof(float);
+    for (int64_t row = 0; row < rows; ++row) {
+      std::memcpy(target + (first_row + row) * logits_.step_from_back(1),
+                  buffers.sums + row * Panel::kColumns, columns * sizeof(float));
+    }
+  }
+
+  View logits_;
+  View a_;
+  View b_;
+  int64_t m_;
+  int64_t n_;
+  int64_t k_;
+  int64_t panels_;
+  int64_t matrices_;
+  bool dots_;     // and then T is float
+  int64_t rows_;  // of a task
+};
+
+}  // namespace
+
+void multiply_on_cpu(const at::Tensor& logits, const at::Tensor& a, const at::Tensor& b) {
+  const bool dots = takes_dot_products(a, b);
+  if (takes_pairs(a, b) && !dots) {
+    Tasks<at::BFloat16>(logits, a.contiguous(), b, false).run();
+  } else {
+    Tasks<float>(logits, a.contiguous().to(at::kFloat), b, dots).run();
+  }
+}
+
+}  // namespace fused_norm

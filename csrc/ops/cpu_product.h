@@ -1,0 +1,13 @@
+// Products with a float32 result on the CPU, where ATen's own would round it to the operands'
+// dtype.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace fused_norm {
+
+// logits = a @ b. The batches broadcast to that of `logits`, whose rows are contiguous. No size is
+// zero, and nothing is float64. `a` may be copied; `b` is read where it lies.
+void multiply_on_cpu(const at::Tensor& logits, const at::Tensor& a, const at::Tensor& b);
+
+}  // namespace fused_norm

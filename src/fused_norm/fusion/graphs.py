@@ -1,0 +1,129 @@
+"""The three ways to the graph rewriter: an exported module, a backend, and a pass for Inductor."""
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._dynamo.utils import to_fake_tensor
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fused_norm.fusion import nodes, softmax_patterns
+from fused_norm.fusion.match import Match
+from fused_norm.fusion.nodes import value
+from fused_norm.fusion.report import Entry, Report
+from fused_norm.fusion.rewrite import rewrite
+
+
+def fuse_graph(graph_module: GraphModule, *, report: Report | None = None) -> GraphModule:
+    """Rewrites `torch.export.export(...).module()` in place, and returns it."""
+    if not isinstance(graph_module, GraphModule) or not any(
+        "val" in node.meta for node in graph_module.graph.nodes
+    ):
+        raise TypeError(
+            f"fuse_graph: graph_module is of type {type(graph_module).__name__}; it must be a "
+            "GraphModule with recorded shapes, such as torch.export.export(...).module()"
+        )
+    for module in graph_module.modules():
+        if isinstance(module, GraphModule):
+            rewrite(module.graph, report or Report())
+            module.recompile()
+    return graph_module
+
+
+def backend(
+    graph_module: GraphModule, example_inputs: Sequence[Any], options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
+    """`torch.compile(backend="fused_norm")`: fused operators, and PyTorch's for the rest."""
+    options = dict(options or {})
+    report = options.pop("report", None) or Report()
+    if options:
+        raise TypeError(f"fused_norm: {min(options)} is not an option; the one option is report")
+    graph = graph_module.graph
+    if torch.is_grad_enabled() and graph.find_nodes(
+        op="call_function", target=torch.ops.higher_order.autograd_function_apply
+    ):
+        report.left.append(Entry("", "tracing it would lose an autograd.Function's backward"))
+        return graph_module.forward
+    mode: Any = torch._guards.TracingContext.get().fake_mode
+    fakes = [to_fake_tensor(x, mode) if torch.is_tensor(x) else x for x in example_inputs]
+    # Before autograd, which would keep each norm's intermediates for the backward pass.
+    with mode, torch.fx.traceback.preserve_node_meta():
+        traced = make_fx(torch.fx.Interpreter(graph_module).run, pre_dispatch=True)(*fakes)
+    before = len(report.fused)
+    fuse_graph(traced, report=report)
+    return (traced if len(report.fused) > before else graph_module).forward
+
+
+class InductorPass(CustomGraphPass):
+    """For `torch.compile(model, options={"post_grad_custom_pre_pass": InductorPass()})`.
+
+    It leaves to Inductor whatever that could merge with neighbouring operators, and tensors of
+    fewer than `min_elements`, for which an operator's call costs more than Inductor's own.
+    """
+
+    def __init__(self, *, report: Report | None = None, min_elements: int = 1 << 18) -> None:
+        self.report = report
+        self.min_elements = min_elements
+
+    def __call__(self, graph: Graph) -> None:
+        rewrite(graph, self.report or Report(), self._objection)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "InductorPass":
+        return self  # Inductor copies its options, and the report must stay the user's
+
+    def uuid(self) -> Any:
+        if self.report is not None:
+            return None  # a cached graph would report nothing
+        files = tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))
+        return get_hash_for_files(files, str(self.min_elements))
+
+    def _objection(self, match: Match, region: set[Node]) -> str | None:
+        result, given = value(match.result), match.arguments
+        if math.prod(map(nodes.typical, result.shape)) < self.min_elements:
+            return "it has fewer than min_elements"
+        if "centered" not in given:
+            fast = "a" in given and result.is_cuda and result.dtype in nodes.HALVES
+            fast = (
+                fast
+                and softmax_patterns.depth(given) <= 128
+                and not given.keys() & {"bias", "mask"}
+            )
+            return (
+                None if fast and nodes.typical(result.shape[-1]) >= 512 else "Inductor is as fast"
+            )
+        tensors = [node for node in match.inputs() if nodes.is_float(node)]
+        if len({result.dtype, *map(nodes.dtype, tensors)}) > 1 or any(
+            nodes.typical(value(node).stride(-1)) != 1 for node in tensors
+        ):
+            return "Inductor is as fast on mixed dtypes and strided rows"
+        for node in tensors:
+            if nodes.same_shape(node, match.result) and not _is_stored(node, region):
+                return "Inductor can merge it with what comes before"
+        if not _is_read_whole(match.result):
+            return "Inductor can merge it with what comes after"
+        return None
+
+
+def _is_view(node: Node) -> bool:
+    return nodes.name(node) == "getitem" or getattr(node.target, "is_view", False)
+
+
+def _is_opaque(node: Node) -> bool:
+    """Whether Inductor calls it as it is, so that its operands and results are in memory."""
+    name = nodes.name(node)
+    products = ("mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_mm", "_int_mm")
+    return name is None or name in products or name.startswith("_scaled_dot_product")
+
+
+def _is_stored(node: Node, region: set[Node]) -> bool:
+    if _is_opaque(node) or any(user not in region for user in node.users):
+        return True
+    return _is_view(node) and _is_stored(nodes.first(node), region | {node})
+
+
+def _is_read_whole(node: Node) -> bool:
+    return any(_is_opaque(u) or (_is_view(u) and _is_read_whole(u)) for u in node.users)
