@@ -1,0 +1,131 @@
+"""DTensors, on two processes."""
+
+import contextlib
+import datetime
+from itertools import product
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import assert_same_bits, randomised
+from test_fuse import Scaler
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
+from torch.profiler import profile
+
+import fused_norm
+from fused_norm import Quantize
+
+PLACEMENTS = [Shard(0), Shard(1), Shard(2), Replicate(), Partial()]
+
+
+def place(mesh, tensor, placement):
+    if placement.is_partial():
+        return DTensor.from_local(tensor / 2, mesh, [placement])
+    return distribute_tensor(tensor, mesh, [placement])
+
+
+@contextlib.contextmanager
+def exchanged():
+    """Gives a list that will hold the elements that this process put into each collective."""
+    sizes = []
+    with profile(record_shapes=True) as profiler:
+        yield sizes
+    events = [event for event in profiler.events() if event.name.startswith("gloo:")]
+    sizes += [torch.Size(event.input_shapes[0]).numel() for event in events]
+
+
+def assert_whole(outputs, expected, compare=assert_same_bits):
+    if isinstance(expected, tuple):
+        for output, wanted in zip(outputs, expected, strict=True):
+            assert_whole(output, wanted, compare)
+    else:
+        compare(outputs.full_tensor(), expected)
+
+
+def norms(mesh):
+    x, s, w = torch.randn(3, 5, 8), torch.randn(3, 5, 8), torch.randn(8)
+    calls = [
+        lambda x, s: fused_norm.skip_layer_norm(x, s, w, w, return_sum=True, return_stats=True),
+        lambda x, s: fused_norm.rms_norm(x, 8, gate=s, quantize=Quantize(torch.int8, group_size=4)),
+        lambda x, s: fused_norm.skip_rms_norm_(x, s, w),
+    ]
+    for call, first, second in product(calls, PLACEMENTS, PLACEMENTS):
+        placed = place(mesh, x.clone(), first), place(mesh, s.clone(), second)
+        with exchanged() as sizes:
+            outputs = call(*placed)
+        assert_whole(outputs, call(x.clone(), s.clone()))
+        if first == second and first in (Shard(0), Shard(1)):
+            assert not sizes and outputs[0].placements == (first,)
+    for placement in PLACEMENTS:
+        placed = place(mesh, x, placement)
+        assert_whole(
+            fused_norm.skip_rms_norm(placed, s[:, :1]), fused_norm.skip_rms_norm(x, s[:, :1])
+        )
+        assert_whole(fused_norm.layer_norm(placed, (5, 8)), fused_norm.layer_norm(x, (5, 8)))
+    with pytest.raises(RuntimeError, match=r"weight has shape \[7\]"):
+        fused_norm.rms_norm(place(mesh, x, Shard(0)), 8, w[:7])
+
+
+def softmaxes(mesh):
+    x, k = torch.randn(3, 5, 8), torch.randn(3, 8, 7)
+    options = {"mask": torch.rand(5, 1) < 0.8, "is_causal": True}
+    for placement, dim in product(PLACEMENTS, (1, -1)):
+        placed = place(mesh, x, placement)
+        with exchanged() as sizes:
+            result = fused_norm.softmax(placed, dim, **options)
+        assert_whole(result, fused_norm.softmax(x, dim, **options))
+        assert not (sizes and placement == Shard(0))
+    for first, second in product(PLACEMENTS, repeat=2):
+        placed = place(mesh, x, first), place(mesh, k, second)
+        with exchanged() as sizes:
+            outputs = fused_norm.gemm_softmax(*placed, return_stats=True, **options)
+        expected = fused_norm.gemm_softmax(x, k, return_stats=True, **options)
+        assert_whole(outputs, expected, torch.testing.assert_close)
+        assert not (sizes and (first, second) in [(Shard(0), Shard(0)), (Shard(1), Replicate())])
+
+
+def log_probs(mesh):
+    x, head, bias = torch.randn(3, 5, 8), torch.randn(101, 8), torch.randn(101)
+    target = torch.randint(101, (3, 5))
+    target[0, :3] = torch.tensor([-100, 0, 100])
+    options = {"scale": 0.7, "return_entropy": True}
+    for bias in (bias, bias.masked_fill(torch.arange(101) > 40, -torch.inf)):  # noqa: B020
+        expected = fused_norm.linear_log_prob(x, head, target, bias, **options)
+        for first, second in product(PLACEMENTS, (Shard(0), Shard(1), Replicate())):
+            placed = place(mesh, x, first), place(mesh, head, second)
+            with exchanged() as sizes:
+                outputs = fused_norm.linear_log_prob(*placed, target, bias, **options)
+            assert_whole(outputs, expected, torch.testing.assert_close)
+            if (first, second) == (Replicate(), Shard(0)):
+                assert sizes == [3 * target.numel()]
+    with pytest.raises(RuntimeError, match="target"):
+        fused_norm.linear_log_prob(x, place(mesh, head, Shard(0)), target.fill_(101))
+
+
+def models(mesh):
+    x = torch.randn(2, 6, 32)
+    for norm in (torch.nn.LayerNorm(32), Scaler()):
+        expected = fused_norm.fuse(randomised(norm))(x)
+        parallel = parallelize_module(norm, mesh, SequenceParallel())
+        assert_whole(parallel(place(mesh, x, Shard(1))), expected)
+    compiled = torch.compile(fused_norm.skip_rms_norm, backend="aot_eager", fullgraph=True)
+    placed = place(mesh, x, Shard(1))
+    assert_whole(compiled(placed, placed), fused_norm.skip_rms_norm(x, x))
+
+
+def run_process(rank, store):
+    timeout = datetime.timedelta(minutes=2)
+    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
+    mesh = init_device_mesh("cpu", (2,))
+    for part in (norms, softmaxes, log_probs, models):
+        torch.manual_seed(0)
+        with torch.no_grad():
+            part(mesh)
+    dist.destroy_process_group()
+
+
+def test_two_processes(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(run_process, (tmp_path / "store",), nprocs=2)
