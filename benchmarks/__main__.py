@@ -1,68 +1,75 @@
-"""Runs the benchmarks: `python -m benchmarks`, from the repository's root."""
+"""Runs the fixed suite, your own shapes, or a random sweep. Start it in the repository's root."""
 
 import argparse
-import json
 import re
-from collections import defaultdict
-from dataclasses import asdict
+from collections.abc import Iterable
 from pathlib import Path
-from statistics import geometric_mean
 
 import torch
 
-from benchmarks import norms, softmaxes
-from benchmarks.harness import MISSING_PEERS, Result, measure
-
-SUITES = [norms, softmaxes]
+from benchmarks import harness, suites, sweep
+from benchmarks.jobs import INTERFACES, LAYOUTS, Job
 
 
-def summarise(results: list[Result]) -> None:
-    groups = defaultdict(list)
-    for result in results:
-        groups[result.group].append(result)
-    print("\n| Cases | Of ceiling: mean | worst | Against best peer: mean | worst |")
-    print("|---|---|---|---|---|")
-    for group, members in groups.items():
-        furthest = min(members, key=lambda r: r.of_ceiling)
-        weakest = min(members, key=lambda r: r.speedup)
-        print(
-            f"| {group} ({len(members)}) | {geometric_mean(r.of_ceiling for r in members):.0%} "
-            f"| {furthest.of_ceiling:.0%}, {furthest.label} "
-            f"| {geometric_mean(r.speedup for r in members):.2f}× "
-            f"| {weakest.speedup:.2f}×, {weakest.label} |"
-        )
+def shape(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split("x")))
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="regex for '<group>: <label>'")
+    parser.add_argument("--device", type=torch.device, default=harness.default_device())
+    parser.add_argument("--json", type=Path, help="write every time and error here")
+    parser.add_argument("--compile-peer", action=argparse.BooleanOptionalAction)
+    parser.add_argument("--sweep", type=int, metavar="SEED", help="run random jobs")
+    parser.add_argument("--count", type=int, default=100, help="of the sweep's jobs")
+    own = parser.add_argument_group("your own jobs")
+    own.add_argument("--shapes", type=shape, nargs="+", metavar="8192x4096", help=Job.__doc__)
+    own.add_argument("--operator", choices=harness.BUILDERS, default="skip_layer_norm")
+    dtypes = [str(dtype)[6:] for dtype in suites.DTYPES]
+    own.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes[:1])
+    own.add_argument("--options", nargs="+", default=[])
+    own.add_argument("--layout", choices=LAYOUTS, default=LAYOUTS[0])
+    own.add_argument("--interface", choices=INTERFACES, default=INTERFACES[0])
+    own.add_argument("--eager", action="store_true", help="time Python calls, not graph replay")
+    return parser
+
+
+def chosen_jobs(given: argparse.Namespace) -> Iterable[Job]:
+    if given.sweep is not None:
+        return sweep.jobs(given.sweep, given.count, given.device)
+    if given.shapes is None:
+        return suites.jobs(given.device)
+    rest = tuple(given.options), given.layout, given.interface, given.eager
+    return (
+        Job(given.operator, sizes, getattr(torch, dtype), *rest)
+        for dtype in given.dtypes
+        for sizes in given.shapes
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="", help="regex for '<group>: <label>'")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--json", type=Path, help="write every time here")
-    arguments = parser.parse_args()
-    device = torch.device(arguments.device)
-    on_gpu = device.type == "cuda"
-    machine = (
-        torch.cuda.get_device_name(device) if on_gpu else f"CPU, {torch.get_num_threads()} threads"
-    )
-    print(f"{machine}, PyTorch {torch.__version__}; microseconds per call")
-
-    torch.set_grad_enabled(False)
-    results = []
-    for case in (case for suite in SUITES for case in suite.cases(device)):
-        if not re.search(arguments.pattern, f"{case.group}: {case.label}"):
-            continue
-        results.append(result := measure(case))
-        print(
-            f"{result.label:44} {result.time:9.2f} {result.of_ceiling:7.1%} of ceiling "
-            f"{result.speedup:6.2f}x {result.best_peer}",
-            flush=True,
+    parser = make_parser()
+    given = parser.parse_args()
+    jobs = [
+        job for job in chosen_jobs(given) if re.search(given.pattern, f"{job.group}: {job.label}")
+    ]
+    print(harness.describe(given.device))
+    try:
+        results = harness.run(
+            jobs, given.device, compile_peer=given.compile_peer, json_path=given.json, verbose=True
         )
-        if arguments.json:
-            report = {"machine": machine, "torch": torch.__version__, "missing": MISSING_PEERS}
-            arguments.json.write_text(json.dumps(report | {"results": [*map(asdict, results)]}))
-    summarise(results)
-    for name, reason in MISSING_PEERS.items():
-        print(f"Not run: {name} ({reason})")
+    except ValueError as error:
+        parser.error(str(error))
+    if given.sweep is not None:
+        large = [result for result in results if result.moved_bytes > harness.MAX_CACHED_BYTES]
+        print("\nFurthest behind a peer:", *sorted(results, key=lambda r: r.speedup)[:15], sep="\n")
+        print(
+            "\nFurthest from the ceiling:",
+            *sorted(large, key=lambda r: r.of_ceiling)[:15],
+            sep="\n",
+        )
+    print(f"\n{harness.summary(results)}")
 
 
 if __name__ == "__main__":

@@ -1,51 +1,37 @@
-"""Checks and times one case: ours, its peers and its ceiling, in the same run."""
+"""Checks and times jobs: ours, its peers and its ceiling, in the same run."""
 
-import importlib
+import json
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cache, partial
-from types import ModuleType
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 import torch
-from torch import Tensor
+from tqdm.auto import tqdm
 
+from benchmarks import norms, softmaxes
+from benchmarks.jobs import MISSING_PEERS, Contender, Inputs, Job
 from fused_norm.timing import replay_time, wall_time
 
-Inputs = tuple[Tensor, ...]
-Contender = Callable[..., Any]
-
+BUILDERS = dict.fromkeys(norms.OPERATORS, norms.case) | softmaxes.BUILDERS
 # Smaller inputs stay in L2 between layers of a model, so they are left there.
 MAX_CACHED_BYTES = 4 << 20
 ROTATED_BYTES = 200 << 20  # four times an H100's L2
-MISSING_PEERS: dict[str, str] = {}
-
-
-@dataclass
-class Case:
-    group: str
-    label: str
-    device: torch.device
-    make_inputs: Callable[[], Inputs]
-    moved_bytes: int
-    ours: dict[str, Contender]
-    peers: dict[str, Contender]
-    # The error of one of ours as a fraction of what the contract allows.
-    error: Callable[[str, Any, Inputs], float]
-    eager: bool = False  # wall time of a Python loop, as on the CPU, instead of graph replay
-    ceiling: Contender | None = None  # without one, a copy of `moved_bytes`
 
 
 @dataclass
 class Result:
-    """Times are in microseconds."""
+    """Times are in microseconds, and errors are fractions of what the contract allows."""
 
-    group: str
-    label: str
+    job: Job
+    moved_bytes: int
     ceiling: float
     ours: dict[str, float] = field(default_factory=dict)
     peers: dict[str, float] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)
     refused: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -65,15 +51,21 @@ class Result:
     def speedup(self) -> float:
         return self.peers[self.best_peer] / self.time
 
+    def __str__(self) -> str:
+        return (
+            f"{self.job.label:64} {self.time:10.2f} us {self.of_ceiling:7.1%} of ceiling "
+            f"{self.speedup:6.2f}x {self.best_peer}"
+        )
 
-@cache
-def optional(name: str) -> ModuleType | None:
-    """A peer's module, or None after noting why it cannot be had."""
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        MISSING_PEERS[name.split(".")[0]] = str(error)
-        return None
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def describe(device: torch.device) -> str:
+    cpu = f"CPU, {torch.get_num_threads()} threads"
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
+    return f"{name}, PyTorch {torch.__version__}"
 
 
 def compiled(function: Contender) -> Contender:
@@ -81,36 +73,89 @@ def compiled(function: Contender) -> Contender:
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
-def measure(case: Case) -> Result:
+@torch.no_grad()
+def measure(job: Job, device: torch.device, compile_peer: bool) -> Result:
     torch.compiler.reset()
-    torch.cuda.empty_cache()  # or the pools of earlier cases' graphs would stay reserved
-    replayed = case.device.type == "cuda" and not case.eager
+    torch.cuda.empty_cache()  # or the pools of earlier jobs' graphs would stay reserved
+    case = BUILDERS[job.operator](job, device)
+    replayed = device.type == "cuda" and not job.eager
     rotated = replayed and case.moved_bytes > MAX_CACHED_BYTES
     count = math.ceil(ROTATED_BYTES / case.moved_bytes) if rotated else 1
     sets = [case.make_inputs() for _ in range(count)]
 
     def time(contender: Contender, sets: list[Inputs]) -> float:
-        calls = [partial(contender, *inputs) for inputs in sets]
+        calls = [partial(contender, **inputs) for inputs in sets]
         if replayed:
             return replay_time(calls, max(2 * count, 6) if rotated else 100)
-        return wall_time(calls[0], case.device)
+        return wall_time(calls[0], device)
 
     if case.ceiling is None:
-        copied = partial(torch.randn, case.moved_bytes // 8, device=case.device)
-        ceiling = time(torch.neg, [(copied(),) for _ in sets])
+        copied = partial(torch.randn, max(case.moved_bytes // 8, 1), device=device)
+        ceiling = time(torch.neg, [{"input": copied()} for _ in sets])
     else:
         ceiling = time(case.ceiling, sets)
-    result = Result(case.group, case.label, ceiling)
-    for name, contender in case.ours.items():
-        error = case.error(name, contender(*sets[0]), sets[0])
+    result = Result(job, case.moved_bytes, ceiling)
+    for mode, contender in case.ours.items():
+        contender = compiled(contender) if job.interface == "compile" else contender
+        error = result.errors[mode] = case.error(mode, contender(**sets[0]), sets[0])
         if not error <= 1:
-            raise AssertionError(f"{case.label}, {name}: the error is {error} times the allowed")
-        result.ours[name] = time(contender, sets)
-    for name, contender in case.peers.items():
+            raise AssertionError(f"{job.label}, {mode}: the error is {error} times the allowed")
+        result.ours[mode] = time(contender, sets)
+    result.errors["eager"] = case.error("default", case.eager(**sets[0]), sets[0])
+    peers = {"eager": case.eager}
+    if job.interface == "compile" or (compile_peer and not job.eager):
+        peers["compile"] = compiled(case.eager)
+    for name, contender in (peers | case.peers).items():
         try:
-            contender(*sets[0])
+            contender(**sets[0])
         except (RuntimeError, ValueError, AssertionError) as error:  # a shape past its limits
             result.refused[name] = str(error).strip().split("\n")[0]
         else:
             result.peers[name] = time(contender, sets)
     return result
+
+
+def run(
+    jobs: Iterable[Job],
+    device: torch.device,
+    *,
+    compile_peer: bool | None = None,
+    json_path: Path | None = None,
+    verbose: bool = False,
+) -> list[Result]:
+    """torch.compile is a peer on a GPU; on the CPU, where it takes seconds a job, if asked for."""
+    results = []
+    for job in tqdm(list(jobs), leave=False):
+        compiles = device.type == "cuda" if compile_peer is None else compile_peer
+        results.append(measure(job, device, compiles))
+        if verbose:
+            tqdm.write(str(results[-1]))
+        if json_path:
+            save(results, device, json_path)
+    return results
+
+
+def save(results: list[Result], device: torch.device, path: Path) -> None:
+    report: dict[str, Any] = {"machine": describe(device), "missing": MISSING_PEERS}
+    report["results"] = [*map(asdict, results)]
+    path.write_text(json.dumps(report, default=str))
+
+
+def summary(results: list[Result]) -> str:
+    """A Markdown table of geometric means and worst jobs, and the peers that are missing."""
+    groups: dict[str, list[Result]] = {}
+    for result in results:
+        groups.setdefault(result.job.group or result.job.operator, []).append(result)
+    lines = ["| Jobs | Of ceiling: mean | worst | Against best peer: mean | worst |"]
+    lines.append("|---|---|---|---|---|")
+    for group, members in groups.items():
+        furthest = min(members, key=lambda r: r.of_ceiling)
+        weakest = min(members, key=lambda r: r.speedup)
+        lines.append(
+            f"| {group} ({len(members)}) | {geometric_mean(r.of_ceiling for r in members):.0%} "
+            f"| {furthest.of_ceiling:.0%}: {furthest.job.label} "
+            f"| {geometric_mean(r.speedup for r in members):.2f}× "
+            f"| {weakest.speedup:.2f}×: {weakest.job.label} |"
+        )
+    lines += [f"\nNot run: {name} ({reason})" for name, reason in MISSING_PEERS.items()]
+    return "\n".join(lines)

@@ -1,8 +1,6 @@
-"""Cases for the skip norms. On the GPU they return the sum too, as a pre-norm block needs."""
+"""The norms' cases, with their options."""
 
-from collections.abc import Iterator
 from functools import partial
-from itertools import product
 from typing import Any
 
 import torch
@@ -10,145 +8,184 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fused_norm
-from benchmarks.harness import Case, Contender, Inputs, compiled, optional
-from fused_norm import reference
+from benchmarks import norm_peers
+from benchmarks.jobs import Case, Contender, Inputs, Job, SomeRows
+from benchmarks.norm_peers import EPS
+from fused_norm import Quantize, reference
 
-EPS = 1e-5
-DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-LARGE_BYTES = 256 << 20
-CHECKED_ROWS = 64
+MODULES = {
+    "skip_layer_norm": fused_norm.SkipLayerNorm,
+    "skip_rms_norm": fused_norm.SkipRMSNorm,
+    "layer_norm": fused_norm.LayerNorm,
+    "rms_norm": fused_norm.RMSNorm,
+}
+OPERATORS = tuple(MODULES)
+OPTIONS = (
+    "sum",  # return_sum
+    "input_bias",
+    "float32_weight",
+    "float32_skip",
+    "llama",  # round_before_weight
+    "gemma",  # weight_offset=1
+    "heads",  # a weight for each of 8 heads, which are a slice of a packed projection
+    "adaln",  # weight, bias and input_scale for each of 4 images
+    "gate",
+    "gate_first",
+    "fp8",
+    "int8",
+    "static",  # a given scale
+    "groups",  # a scale for each 128 columns
+)
 
 
-def ours(centered: bool, strict: bool, return_sum: bool) -> Contender:
-    if centered:
-        return lambda x, s, w, b: fused_norm.skip_layer_norm(
-            x, s, w, b, EPS, strict=strict, return_sum=return_sum
+def eager_norm(
+    input: Tensor,
+    weight: Tensor,
+    skip: Tensor | None = None,
+    bias: Tensor | None = None,
+    input_bias: Tensor | None = None,
+    input_scale: Tensor | None = None,
+    gate: Tensor | None = None,
+    gate_first: bool = False,
+    weight_offset: float = 0.0,
+    round_before_weight: bool = False,
+    return_sum: bool = False,
+    quantize: Quantize | None = None,
+) -> Any:
+    """LayerNorm if there is a bias."""
+    total = input if input_bias is None else input + input_bias
+    total = total if input_scale is None else total * input_scale
+    x = total = total if skip is None else total + skip
+    if gate is not None and gate_first:
+        x = x * F.silu(gate)
+    weight = weight + weight_offset if weight_offset else weight
+    width = x.shape[-1:]
+    if weight.dim() == 1 and weight.dtype == x.dtype and not round_before_weight:
+        y = (
+            F.rms_norm(x, width, weight, EPS)
+            if bias is None
+            else F.layer_norm(x, width, weight, bias, EPS)
         )
-    return lambda x, s, w, b: fused_norm.skip_rms_norm(
-        x, s, w, EPS, strict=strict, return_sum=return_sum
-    )
+    elif bias is None:
+        y = (F.rms_norm(x, width, eps=EPS) * weight).to(input.dtype)
+    else:
+        y = torch.addcmul(bias, F.layer_norm(x, width, eps=EPS), weight).to(input.dtype)
+    if gate is not None and not gate_first:
+        y = y * F.silu(gate)
+    result = y if quantize is None else eager_quantize(y, quantize)
+    return (result, total) if return_sum else result
 
 
-def eager_layer_norm(x: Tensor, s: Tensor, w: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    total = x + s
-    return F.layer_norm(total, w.shape, w, b, EPS), total
+def eager_quantize(y: Tensor, quantize: Quantize) -> tuple[Tensor, Tensor]:
+    low, high = reference.code_range(quantize.dtype)
+    groups = y.unflatten(-1, (-1, quantize.group_size or y.shape[-1]))
+    scale = quantize.scale
+    if scale is None:
+        scale = groups.abs().amax(-1).float() / high
+    quotients = groups / scale[..., None]
+    quotients = quotients if quantize.dtype.is_floating_point else quotients.round()
+    return quotients.clamp(low, high).to(quantize.dtype).flatten(-2), scale
 
 
-def eager_rms_norm(x: Tensor, s: Tensor, w: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    total = x + s
-    return F.rms_norm(total, w.shape, w, EPS), total
+def make_inputs(job: Job, device: torch.device) -> Inputs:
+    rows, width = job.shape
+    new = partial(torch.randn, dtype=job.dtype, device=device)
+    shape: tuple[int, ...] = job.shape
+    affine: tuple[int, ...] = (width,)
+    if job.has("adaln"):
+        shape = (min(rows, 4), max(rows // 4, 1), width)
+        affine = (shape[0], 1, width)
+    elif job.has("heads"):
+        shape, affine = (max(rows // 8, 1), 8, width), (8, width)
+    inputs = {"input": job.activations(shape, device)}
+    if job.has("heads") and not job.has("adaln"):
+        inputs["input"] = job.activations((shape[0], 12, width), device)[:, :8]
+    if job.operator.startswith("skip"):
+        dtype = torch.float32 if job.has("float32_skip") else None
+        inputs["skip"] = job.activations(shape, device, dtype)
+    dtype = torch.float32 if job.has("float32_weight") else job.dtype
+    weight, bias, scale = new(*affine[:-1], 3 * width, dtype=dtype).chunk(3, -1)
+    inputs["weight"] = weight if job.has("adaln") else weight.clone()
+    if "layer" in job.operator:
+        inputs["bias"] = bias if job.has("adaln") else bias.clone()
+    if job.has("adaln") and "skip" in inputs:
+        inputs["input_scale"] = scale
+    if job.has("input_bias"):
+        inputs["input_bias"] = new(width)
+    if job.has("gate", "gate_first"):
+        inputs["gate"] = job.activations(shape, device)
+    return inputs
 
 
-def gpu_peers(centered: bool, width: int, aligned: bool) -> dict[str, Contender]:
-    peers = {"compile": compiled(eager_layer_norm if centered else eager_rms_norm)}
-    if centered:
-        if layer := optional("liger_kernel.ops.layer_norm"):
-            peers["Liger"] = lambda x, s, w, b: layer.layer_norm_forward(x + s, w, b, EPS)
-        return peers
-    if liger := optional("liger_kernel.ops.fused_add_rms_norm"):
-        peers["Liger"] = lambda x, s, w, b: liger.fused_add_rms_norm_forward(
-            x, s, w, EPS, 0, "llama"
-        )
-    if aligned and (quack := optional("quack.rmsnorm")):
-        peers["QuACK"] = lambda x, s, w, b: quack.rmsnorm_fwd(x, w, residual=s, eps=EPS)
-    # Last, since it works in place. It needs aligned pointers, and a row that fits shared memory.
-    if aligned and width < 57000 and (flashinfer := optional("flashinfer.norm")):
-        peers["FlashInfer"] = lambda x, s, w, b: flashinfer.fused_add_rmsnorm(x, s, w, EPS, True)
-    return peers
-
-
-def onnxruntime_peer(centered: bool, dtype: torch.dtype) -> dict[str, Contender]:
-    onnx, runtime = optional("onnx"), optional("onnxruntime")
-    if not onnx or not runtime or dtype == torch.bfloat16:
-        return {}
-    names = "xswb" if centered else "xsw"
-    operator = "SkipLayerNormalization" if centered else "SkipSimplifiedLayerNormalization"
-    element = onnx.TensorProto.FLOAT if dtype == torch.float32 else onnx.TensorProto.FLOAT16
-    values = [onnx.helper.make_tensor_value_info(name, element, None) for name in names + "y"]
-    node = onnx.helper.make_node(operator, list(names), ["y"], domain="com.microsoft", epsilon=EPS)
-    model = onnx.helper.make_model(
-        onnx.helper.make_graph([node], operator, values[:-1], values[-1:]),
-        opset_imports=[onnx.helper.make_opsetid("com.microsoft", 1)],
-        ir_version=9,
-    )
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Spinning threads would take the cores from whatever is timed next.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    session = runtime.InferenceSession(model.SerializeToString(), options)
-    return {
-        "ONNX Runtime": lambda *tensors: session.run(
-            None, {name: t.numpy() for name, t in zip(names, tensors, strict=False)}
-        )
+def options_of(job: Job, device: torch.device) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "return_sum": job.has("sum"),
+        "round_before_weight": job.has("llama"),
+        "weight_offset": float(job.has("gemma", "adaln")),
+        "gate_first": job.has("gate_first"),
     }
+    if job.has("fp8", "int8"):
+        options["quantize"] = Quantize(
+            torch.int8 if job.has("int8") else torch.float8_e4m3fn,
+            torch.full((1,), 0.05, device=device) if job.has("static") else None,
+            128 if job.has("groups") else None,
+        )
+    return {name: value for name, value in options.items() if value}
 
 
-def error(centered: bool, mode: str, output: Any, inputs: Inputs) -> float:
-    x, s, w, b = inputs
-    rows = torch.linspace(0, len(x) - 1, CHECKED_ROWS, dtype=torch.float64).long().unique()
+def ours(job: Job, options: dict[str, Any]) -> Contender:
+    width = job.shape[1]
+    if job.interface == "module":
+        if job.has("input_bias") or (job.has("sum") and not job.operator.startswith("skip")):
+            raise ValueError(f"{job.label}: the module's call has no such option")
+        module = MODULES[job.operator](width, EPS, elementwise_affine=False, **options)
+        return lambda input, **others: module(input, **others)
+    if not job.operator.startswith("skip"):
+        options = options | {"normalized_shape": width}
+    return partial(getattr(fused_norm, job.operator), eps=EPS, **options)
+
+
+def error(options: dict[str, Any], mode: str, output: Any, inputs: Inputs) -> float:
+    options = dict(options)
+    result = output[0] if options.pop("return_sum", False) else output
+    quantize = options.pop("quantize", None)
+    some = SomeRows(inputs["input"])
+    options |= {name: some(tensor) for name, tensor in inputs.items()}
     expected = reference.norm(
-        x[rows],
-        s[rows],
-        w,
-        b if centered else None,
-        EPS,
-        centered=centered,
+        eps=EPS,
+        centered="bias" in inputs,
         strict=mode == "strict",
-    )
-    return expected.result.error((output[0] if isinstance(output, tuple) else output)[rows])
+        **options,
+    ).result
+    if quantize is None:
+        return expected.error(some(result))
+    codes, scale = map(some, result)
+    if reference.wrong_codes(expected, codes, scale):
+        return torch.inf
+    computed = reference.scales(expected, quantize.dtype, quantize.group_size)
+    return computed.error(scale) if quantize.scale is None else 0.0
 
 
-def case(
-    group: str,
-    centered: bool,
-    dtype: torch.dtype,
-    rows: int,
-    width: int,
-    device: torch.device,
-    offset: int = 0,
-    eager: bool = False,
-) -> Case:
-    def make_inputs() -> Inputs:
-        new = partial(torch.randn, dtype=dtype, device=device)
-        x, s = (new(rows * width + offset)[offset:].view(rows, width) for _ in range(2))
-        return x, s, new(width), new(width)
+def moved_bytes(job: Job) -> int:
+    """Each operand and output once, but for the weights."""
+    meta = torch.device("meta")
+    inputs, options = make_inputs(job, meta), options_of(job, meta)
+    outputs = torch.utils._pytree.tree_leaves(ours(job, options)(**inputs))
+    streamed = [inputs[name] for name in ("input", "skip", "gate") if name in inputs]
+    return sum(tensor.nbytes for tensor in streamed + outputs)
 
-    return_sum = device.type == "cuda" and not eager
-    peers: dict[str, Contender] = {"eager": eager_layer_norm if centered else eager_rms_norm}
-    if device.type == "cpu":
-        peers |= onnxruntime_peer(centered, dtype)
-    elif not eager:
-        peers |= gpu_peers(centered, width, aligned=offset == 0)
-    label = f"{'layer' if centered else 'rms'} {str(dtype)[6:]} {rows}x{width}"
+
+def case(job: Job, device: torch.device) -> Case:
+    job.require(2, OPTIONS)
+    options = options_of(job, device)
+    modes = {"default": ours(job, options)}
+    if job.operator.startswith("skip"):
+        modes["strict"] = ours(job, options | {"strict": True})
     return Case(
-        group,
-        label + (f"+{offset}" if offset else ""),
-        device,
-        make_inputs,
-        (4 if return_sum else 3) * rows * width * dtype.itemsize,
-        {mode: ours(centered, mode == "strict", return_sum) for mode in ("default", "strict")},
-        peers,
-        partial(error, centered),
-        eager,
+        partial(make_inputs, job, device),
+        moved_bytes(job),
+        modes,
+        partial(eager_norm, **options),
+        partial(error, options),
+        norm_peers.peers(job, device),
     )
-
-
-def cases(device: torch.device) -> Iterator[Case]:
-    for dtype, centered in product(DTYPES, (True, False)):
-        new = partial(case, centered=centered, dtype=dtype, device=device)
-        if device.type == "cpu":
-            for rows, width in [(128, 768), (512, 1001), (2048, 1024), (8192, 4096)]:
-                yield new("norm, CPU", rows=rows, width=width)
-            continue
-        elements = LARGE_BYTES // (4 * dtype.itemsize)
-        for width in (32, 200, 768, 2880, 4096, 16384, 65536, 131072):
-            yield new("norm, large", rows=-(-elements // width), width=width)
-        for width, offset in [(111, 0), (769, 0), (4097, 0), (50257, 0), (4096, 1)]:
-            yield new(
-                "norm, odd or misaligned", rows=-(-elements // width), width=width, offset=offset
-            )
-        for rows, width in product((1, 32), (768, 4096, 8192)):
-            yield new("norm, 1 to 32 rows", rows=rows, width=width)
-        for rows, width in [(128, 768), (128, 8192), (4096, 768), (2048, 4096)]:
-            yield new("norm, in between", rows=rows, width=width)
-        yield new("norm, eager call", rows=8, width=4096, eager=True)

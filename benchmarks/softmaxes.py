@@ -1,209 +1,175 @@
-"""Cases for softmax, gemm_softmax and linear_log_prob."""
+"""The cases of softmax, gemm_softmax and linear_log_prob."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable
 from functools import partial
-from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import fused_norm
-from benchmarks.harness import Case, Contender, Inputs, compiled, optional
+from benchmarks.jobs import Case, Contender, Inputs, Job, SomeRows, optional
 from fused_norm import reference
 
-DTYPE = torch.bfloat16
-LARGE_BYTES = 128 << 20
-SCALE = 0.125
-CHECKED = slice(-32, None)  # rows
+SCALE = 0.125  # with any of the options
+# The mask is a padding mask, one row of it for each of 4 sequences. The bias is as wide as a row.
+OPTIONS = ("mask", "bias", "causal")
+CHECKED = slice(-32, None)  # rows of a product
 
 
-def peers_for(eager: Contender, device: torch.device) -> dict[str, Contender]:
-    return {"eager": eager} | ({"compile": compiled(eager)} if device.type == "cuda" else {})
+def eager_softmax(
+    input: Tensor,
+    dim: int = -1,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    is_causal: bool = False,
+    log: bool = False,
+) -> Tensor:
+    x = input if scale == 1 else input * scale
+    x = x if bias is None else x + bias
+    x = x if mask is None else x.masked_fill(~mask, -torch.inf)
+    if is_causal:
+        queries, keys = (torch.arange(size, device=x.device) for size in x.shape[-2:])
+        x = x.masked_fill(keys > queries[:, None], -torch.inf)
+    return x.log_softmax(dim) if log else x.softmax(dim)
 
 
-def masked_softmax(x: Tensor, mask: Tensor) -> Tensor:
-    return torch.softmax((x * SCALE).masked_fill(~mask, -torch.inf), -1)
+def terms(job: Job, batch: int, width: int, device: torch.device) -> Inputs:
+    inputs = {}
+    if job.has("mask"):
+        inputs["mask"] = torch.rand(batch, 1, width, device=device).squeeze(0) < 0.9
+        inputs["mask"][..., 0] = True
+    if job.has("bias"):
+        inputs["bias"] = torch.randn(width, dtype=job.dtype, device=device)
+    return inputs
 
 
-def softmax_case(
-    group: str,
-    device: torch.device,
-    rows: int,
-    width: int,
-    masked: bool = False,
-    dtype: torch.dtype = DTYPE,
-) -> Case:
-    """The mask is a padding mask: one row of it for each of 4 sequences."""
-    shape = (4, rows // 4, width) if masked else (1, rows, width)
+def options_of(job: Job) -> dict[str, Any]:
+    return {"scale": SCALE, "is_causal": job.has("causal")} if job.has(*OPTIONS) else {}
 
-    def make_inputs() -> Inputs:
-        x = torch.randn(shape, dtype=dtype, device=device)
-        return (x, torch.rand(4, 1, width, device=device) < 0.9) if masked else (x,)
+
+def reference_options(job: Job, some: SomeRows, inputs: Inputs, width: int) -> dict[str, Any]:
+    options: dict[str, Any] = {k: some(inputs[k]) for k in ("mask", "bias") if k in inputs}
+    if job.has("causal"):
+        queries = some.index[-1][:, None]
+        causal = torch.arange(width, device=queries.device) <= queries
+        options["mask"] = causal & options.get("mask", True)
+    return options | {"scale": options_of(job).get("scale", 1.0)}
+
+
+def softmax_case(job: Job, device: torch.device) -> Case:
+    job.require(2, (*OPTIONS, "dim0"))
+    rows, width = job.shape
+    log, across = job.operator == "log_softmax", job.has("dim0")
+    if job.interface == "module" or (across and job.has(*OPTIONS)):
+        raise ValueError(f"{job.label}: softmax has no module, and dim0 no other option here")
+    batch = 4 if job.has("mask") and rows >= 4 else 1
+    shape = (width, rows) if across else (batch, rows // batch, width)
+    options = {"dim": 0} if across else options_of(job)
 
     def error(_: str, output: Tensor, inputs: Inputs) -> float:
-        scale, mask = (SCALE, inputs[1]) if masked else (1.0, None)
-        return reference.softmax(inputs[0][:, CHECKED], scale=scale, mask=mask).result.error(
-            output[:, CHECKED]
-        )
+        x, y = (t.T if across else t for t in (inputs["input"], output))
+        some = SomeRows(x)
+        given = reference_options(job, some, inputs, width)
+        return reference.softmax(some(x), log=log, **given).result.error(some(y))
 
-    peers = peers_for(masked_softmax if masked else lambda x: torch.softmax(x, -1), device)
-    if device.type == "cuda" and not masked:
+    peers: dict[str, Contender] = {}
+    if device.type == "cuda" and not (log or job.options or job.eager) and job.layout == "dense":
         if liger := optional("liger_kernel.ops.softmax"):
-            peers["Liger"] = liger._softmax_forward
+            peers["Liger"] = lambda input: liger._softmax_forward(input)
         if quack := optional("quack.softmax"):
-            peers["QuACK"] = lambda x: quack.softmax_fwd(x[0])
-    ours = (
-        (lambda x, mask: fused_norm.softmax(x, scale=SCALE, mask=mask))
-        if masked
-        else fused_norm.softmax
-    )
-    label = f"softmax {str(dtype)[6:]} {rows}x{width}{' masked' if masked else ''}"
-    moved = 2 * torch.Size(shape).numel() * dtype.itemsize
-    return Case(group, label, device, make_inputs, moved, {"ours": ours}, peers, error)
-
-
-def factors(shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device) -> Inputs:
-    """a, and b stored as keys and weights are: [N, K]."""
-    batch, m, n, k = shape
-    new = partial(torch.randn, dtype=dtype, device=device)
-    return new(batch, m, k).squeeze(0), (new(batch, n, k) * k**-0.5).squeeze(0).mT
-
-
-def eager_gemm_softmax(a: Tensor, b: Tensor) -> Tensor:
-    return torch.softmax(a @ b, -1)
-
-
-def gemm_case(
-    group: str, device: torch.device, shape: tuple[int, int, int, int], dtype: torch.dtype = DTYPE
-) -> Case:
-    def error(_: str, output: Tensor, inputs: Inputs) -> float:
-        a, b = (t[-1] if t.dim() == 3 else t for t in inputs)
-        return reference.gemm_softmax(a[CHECKED], b).result.error(
-            output.flatten(0, -2)[-len(a[CHECKED]) :]
-        )
-
-    batch, m, n, k = shape
+            peers["QuACK"] = lambda input: quack.softmax_fwd(input[0])
     return Case(
-        group,
-        f"gemm {str(dtype)[6:]} {'x'.join(map(str, shape))}",
-        device,
-        partial(factors, shape, dtype, device),
-        batch * (m * k + n * k + m * n) * dtype.itemsize,
-        {"ours": fused_norm.gemm_softmax},
-        peers_for(eager_gemm_softmax, device),
+        lambda: {"input": job.activations(shape, device)} | terms(job, batch, width, device),
+        2 * math.prod(shape) * job.dtype.itemsize,
+        {"default": partial(getattr(fused_norm, job.operator), **options)},
+        partial(eager_softmax, log=log, **options),
         error,
-        ceiling=torch.matmul,
+        peers,
     )
 
 
-def eager_log_prob(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    return (x @ weight.T).log_softmax(-1, dtype=torch.float32).gather(-1, target[:, None])
+def factors(job: Job, shape: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """a in the job's layout, and b stored as keys and weights are: [N, K]."""
+    batch, m, n, k = shape
+    b = torch.randn(batch, n, k, dtype=job.dtype, device=device).mul_(k**-0.5)
+    return job.activations((batch, m, k), device).squeeze(0), b.squeeze(0).mT
 
 
-def log_prob_case(
-    group: str,
-    device: torch.device,
-    tokens: int,
-    vocabulary: int,
-    hidden: int,
-    dtype: torch.dtype = DTYPE,
-) -> Case:
+def gemm_case(job: Job, device: torch.device) -> Case:
+    job.require(4, OPTIONS)
+    batch, m, n, k = job.shape
+    options = options_of(job)
+
     def make_inputs() -> Inputs:
-        x, head = factors((1, tokens, vocabulary, hidden), dtype, device)
-        return x, head.T, torch.randint(vocabulary, (tokens,), device=device)
+        a, b = factors(job, job.shape, device)
+        return {"a": a, "b": b} | terms(job, batch, n, device)
 
     def error(_: str, output: Tensor, inputs: Inputs) -> float:
-        x, weight, target = inputs
-        return reference.linear_log_prob(x[CHECKED], weight, target[CHECKED])[0].error(
-            output[CHECKED]
-        )
+        last = {name: t[-1] if t.dim() == 3 else t for name, t in (inputs | {"y": output}).items()}
+        some = SomeRows(last["y"])
+        given = reference_options(job, some, last, n)
+        expected = reference.gemm_softmax(some(last["a"]), last["b"], **given)
+        return expected.result.error(some(last["y"]))
+
+    ours: Contender = partial(fused_norm.gemm_softmax, **options)
+    if job.interface == "module":
+        if job.options or batch > 1:
+            raise ValueError(f"{job.label}: LinearSoftmax has one matrix and no options")
+        module = fused_norm.LinearSoftmax(k, n, bias=False, device="meta")
+
+        def ours(a: Tensor, b: Tensor) -> Any:
+            module._parameters["weight"] = b.T  # type: ignore[assignment]
+            return module(a)
 
     return Case(
-        group,
-        f"log_prob {str(dtype)[6:]} {tokens}x{vocabulary}x{hidden}",
-        device,
         make_inputs,
-        (tokens + vocabulary) * hidden * dtype.itemsize,
-        {"ours": fused_norm.linear_log_prob},
-        peers_for(eager_log_prob, device),
+        batch * (m * k + n * k + m * n) * job.dtype.itemsize,
+        {"default": ours},
+        lambda a, b, **others: eager_softmax(a @ b, **others, **options),
         error,
-        ceiling=lambda x, weight, _: x @ weight.T,
+        {},
+        ceiling=lambda a, b, **_: a @ b,
     )
 
 
-# Batch, M, N, K.
-GEMM_SHAPES = {
-    "GEMM, K ≤ 128, N 512 to 1024": [
-        (96, 512, 512, 64),
-        (64, 577, 577, 64),
-        (48, 1024, 1024, 128),
-        (32, 768, 768, 80),
-    ],
-    "GEMM, K ≤ 128, N from 2048": [
-        (32, 2048, 2048, 128),
-        (8, 4096, 4096, 128),
-        (12, 3000, 3000, 64),
-    ],
-    "GEMM, rows on chip": [
-        (384, 128, 128, 64),
-        (1, 16384, 64, 4096),
-        (1, 16384, 256, 7168),
-        (1, 32, 128, 4096),
-        (1, 2048, 160, 5120),
-        (1, 8192, 1000, 768),
-        (1, 256, 1000, 1024),
-    ],
-    "GEMM, other": [
-        (1, 4096, 4096, 4096),
-        (1, 4096, 128256, 4096),
-        (1, 8, 128256, 4096),
-        (1, 1024, 50257, 768),
-        (16, 2048, 2048, 256),
-    ],
+def eager_log_prob(input: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    logs = (input @ weight.T).log_softmax(-1, dtype=torch.float32)
+    return logs.gather(-1, target[:, None])[:, 0]
+
+
+def log_prob_case(job: Job, device: torch.device) -> Case:
+    job.require(3, ())
+    if job.interface == "module":
+        raise ValueError(f"{job.label}: linear_log_prob has no module")
+    tokens, vocabulary, hidden = job.shape
+
+    def make_inputs() -> Inputs:
+        x, head = factors(job, (1, *job.shape), device)
+        target = torch.randint(vocabulary, (tokens,), device=device)
+        return {"input": x, "weight": head.T, "target": target}
+
+    def error(_: str, output: Tensor, inputs: Inputs) -> float:
+        x, weight, target = inputs.values()
+        expected, _entropy = reference.linear_log_prob(x[CHECKED], weight, target[CHECKED])
+        return expected.error(output[CHECKED])
+
+    return Case(
+        make_inputs,
+        (tokens + vocabulary) * hidden * job.dtype.itemsize,
+        {"default": fused_norm.linear_log_prob},
+        eager_log_prob,
+        error,
+        {},
+        ceiling=lambda input, weight, target: input @ weight.T,
+    )
+
+
+BUILDERS: dict[str, Callable[[Job, torch.device], Case]] = {
+    "softmax": softmax_case,
+    "log_softmax": softmax_case,
+    "gemm_softmax": gemm_case,
+    "linear_log_prob": log_prob_case,
 }
-
-
-def cases(device: torch.device) -> Iterator[Case]:
-    if device.type == "cpu":
-        for dtype in (DTYPE, torch.float32):
-            for masked, (rows, width) in product(
-                (False, True), [(8192, 64), (2048, 512), (8, 50257)]
-            ):
-                yield softmax_case(
-                    f"softmax{', masked' if masked else ''}, CPU",
-                    device,
-                    rows,
-                    width,
-                    masked,
-                    dtype,
-                )
-            for shape in [(12, 512, 512, 64), (1, 512, 1000, 768)]:
-                yield gemm_case("GEMM, CPU", device, shape, dtype)
-            yield log_prob_case("linear_log_prob, CPU", device, 128, 50257, 768, dtype)
-        return
-    for masked in (False, True):
-        for width in (
-            32,
-            128,
-            200,
-            512,
-            1160,
-            2048,
-            8192,
-            32768,
-            131072,
-            262144,
-            197,
-            1001,
-            4097,
-            50257,
-        ):
-            group = "softmax, large" if width % 8 == 0 else "softmax, large, odd"
-            yield softmax_case(group, device, -(-LARGE_BYTES // (16 * width)) * 4, width, masked)
-    for rows, width in [(1, 131072), (8, 32000), (32, 152064), (64, 50257)]:
-        yield softmax_case("softmax, few rows of a vocabulary", device, rows, width)
-    for group, shapes in GEMM_SHAPES.items():
-        for shape in shapes:
-            yield gemm_case(group, device, shape)
-    for sizes in [(4096, 128256, 4096), (1000, 50257, 768), (16, 151936, 1024)]:
-        yield log_prob_case("linear_log_prob", device, *sizes)
