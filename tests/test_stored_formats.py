@@ -1,5 +1,7 @@
 """What users store must open in every later release."""
 
+import pickle
+
 import pytest
 import torch
 
@@ -36,6 +38,18 @@ RELEASED_SCHEMAS = [
 def test_operators_accept_released_calls(text):
     schema = getattr(torch.ops.fused_norm, text.split("(")[0]).default._schema
     assert schema.is_backward_compatible_with(torch._C.parse_schema(f"fused_norm::{text}"))
+
+
+def test_pickles_of_fused_modules_find_their_constructor():
+    norm = pickle.loads(
+        b"cfused_norm.fusion.modules\n_restore\n(ctorch.nn.modules.normalization\nRMSNorm\ntR."
+    )
+    assert isinstance(norm, torch.nn.RMSNorm) and norm._get_name() == "FusedRMSNorm"
+
+
+def test_a_static_scale_keeps_its_key():
+    module = fused_norm.RMSNorm(4, quantize=fused_norm.Quantize(torch.int8, torch.ones(1)))
+    assert list(module.state_dict()) == ["weight", "quantize_scale"]
 
 
 @pytest.mark.parametrize("module", [fused_norm.SkipLayerNorm, fused_norm.SkipRMSNorm])

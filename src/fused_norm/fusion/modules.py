@@ -48,7 +48,8 @@ def fuse(model: Model, *, report: Report | None = None) -> Model:
         if joined is None:
             report.left.append(Entry(name, "any add before its norms: forward cannot be read"))
         report.fused += [
-            Entry(f"{name}.{n}".lstrip("."), "the add before a norm") for n in sorted(joined or ())
+            Entry(f"{name}.{n}".lstrip("."), "the add before a norm")
+            for n in sorted({*(joined or ())})
         ]
     return model
 
