@@ -206,3 +206,15 @@ def test_jagged_refusals(device):
     gappy = jagged(x, offsets, lengths=torch.tensor([1, 2], device=device))
     with pytest.raises(RuntimeError, match="gaps"):
         fused_norm.rms_norm(gappy, 8, out=gappy)
+
+
+@pytest.mark.parametrize(
+    "shape", [(2, 1501, 7), (3, 70, 129), (1, 37, 9001), (1, 5, 30000)], ids=str
+)
+def test_rows_that_run_across_memory(device, dtype, kind, shape):
+    tensors = operands(shape, dtype, device, kind)
+    tensors["gate"] = tensors["input"].flip(0)
+    expected = run(kind, **tensors, return_sum=True, return_stats=True)
+    across = {name: tensors[name].mT.contiguous().mT for name in ("input", "skip", "gate")}
+    assert_same_bits(check(kind, **tensors | across), expected[0])
+    assert_all_same_bits(SKIP_NORM_[kind](**tensors | across, return_stats=True), expected)

@@ -144,3 +144,10 @@ def test_refusals(device):
             fused_norm.softmax(**{"input": x} | arguments)
     with refused("log_softmax", "dim is 3; it must be from -3 to 2", IndexError):
         fused_norm.log_softmax(x, 3)
+
+
+@pytest.mark.parametrize("shape", [(2, 7, 1501), (3, 129, 70), (1, 9001, 37)], ids=str)
+def test_many_rows_along_another_dim(device, dtype, shape):
+    x, bias = torch.randn(2, *shape, device=device).to(dtype)
+    check_softmax(x, 1, bias=bias, mask=bias > -1, is_causal=True, dtype=torch.float32)
+    assert_same_bits(check_softmax(x, 1), check_softmax(x.mT.contiguous()).mT)

@@ -44,7 +44,11 @@ struct Max {
 
   template <class T>
   static FN_KERNEL T merge(const T& a, const T& b) {
-    return maximum(a, b);
+    if constexpr (std::is_floating_point_v<T>) {
+      return maximum(a, b);
+    } else {
+      return clamp_min(a, b);  // one instruction, where ATen's maximum takes three
+    }
   }
   template <class T>
   static FN_KERNEL T add(const T& total, const T& value) {

@@ -16,6 +16,13 @@
 
 // Inlines all that it calls, and is itself compiled once.
 #define FN_OUT_OF_LINE [[gnu::flatten, gnu::noinline]]
+// AVX-512 moves part of a vector with one masked instruction. Elsewhere that takes so much code
+// that inlining it would lengthen the build.
+#ifdef CPU_CAPABILITY_AVX512
+#define FN_INLINE_ON_AVX512 inline
+#else
+#define FN_INLINE_ON_AVX512 FN_OUT_OF_LINE
+#endif
 
 namespace fused_norm::cpu::CPU_CAPABILITY {
 
@@ -136,26 +143,36 @@ FN_OUT_OF_LINE void store_codes(std::byte* target, int64_t step, int count, DTyp
   }
 }
 
-// The vectors of T that a tile's elements fill. A tail moves as masked vectors if there are any.
-template <class Real, class T>
-inline constexpr int kWholeVectors = Tile<Real>::size() / at::vec::Vectorized<T>::size();
+// A row's last `count` elements, and zeros after them. VectorizedN's own loadu would give ones.
+template <class Real, class Codec, class T>
+FN_INLINE_ON_AVX512 Tile<Real> load_tail(const T* source, int count) {
+  using Vector = at::vec::Vectorized<T>;
+  constexpr int kSize = Tile<Real>::size();
+  constexpr int kLanes = Vector::size();
+  T values[std::max(kSize, kLanes)];
+#pragma GCC unroll 4
+  for (int i = 0; i < kSize; i += kLanes) {
+    Vector::loadu(source + i, std::clamp(count - i, 0, kLanes)).store(values + i);
+  }
+  return Codec::load(values);
+}
 
-// `count` elements that lie `step` bytes apart: a row's tail, or a strided operand. Zeros follow.
+template <class Real, class Codec, class T>
+FN_INLINE_ON_AVX512 void store_tail(T* target, int count, Tile<Real> tile) {
+  using Vector = at::vec::Vectorized<T>;
+  constexpr int kSize = Tile<Real>::size();
+  constexpr int kLanes = Vector::size();
+  T values[std::max(kSize, kLanes)];
+  Codec::store(values, tile);
+#pragma GCC unroll 4
+  for (int i = 0; i < kSize; i += kLanes) {
+    if (i < count) Vector::loadu(values + i).store(target + i, std::min(count - i, kLanes));
+  }
+}
+
 template <class Real, class Codec, class T>
 FN_OUT_OF_LINE Tile<Real> gather(const std::byte* source, int64_t step, int count) {
   std::array<T, Tile<Real>::size()> values{};
-  if constexpr (kWholeVectors < Real, T >> 0) {
-    if (step == sizeof(T)) {
-      // Not VectorizedN's loadu, which fills whole vectors past `count` with ones.
-      using Vector = at::vec::Vectorized<T>;
-      for (int i = 0; i < kWholeVectors<Real, T> * Vector::size() && i < count;
-           i += Vector::size()) {
-        Vector::loadu(source + i * sizeof(T), std::min(count - i, Vector::size()))
-            .store(&values[i]);
-      }
-      return Codec::load(values.data());
-    }
-  }
   for (int i = 0; i < count; ++i) values[i] = *reinterpret_cast<const T*>(source + i * step);
   return Codec::load(values.data());
 }
@@ -164,13 +181,24 @@ template <class Real, class Codec, class T>
 FN_OUT_OF_LINE void scatter(std::byte* target, int64_t step, int count, Tile<Real> tile) {
   std::array<T, Tile<Real>::size()> values;
   Codec::store(values.data(), tile);
-  if constexpr (kWholeVectors < Real, T >> 0) {
-    if (step == sizeof(T)) {
-      return at::vec::VectorizedN<T, kWholeVectors<Real, T>>::loadu(values.data())
-          .store(target, count);
-    }
-  }
   for (int i = 0; i < count; ++i) *reinterpret_cast<T*>(target + i * step) = values[i];
+}
+
+// Up to a tile of elements that lie `step` bytes apart.
+template <class Real, class Codec, class T>
+Tile<Real> load_elements(const std::byte* source, int64_t step, int count) {
+  if (step != sizeof(T)) return gather<Real, Codec, T>(source, step, count);
+  const auto* elements = reinterpret_cast<const T*>(source);
+  return count < Tile<Real>::size() ? load_tail<Real, Codec>(elements, count)
+                                    : Codec::load(elements);
+}
+
+template <class Real, class Codec, class T>
+void store_elements(std::byte* target, int64_t step, int count, const Tile<Real>& tile) {
+  if (step != sizeof(T)) return scatter<Real, Codec, T>(target, step, count, tile);
+  auto* elements = reinterpret_cast<T*>(target);
+  count < Tile<Real>::size() ? store_tail<Real, Codec>(elements, count, tile)
+                             : Codec::store(elements, tile);
 }
 
 }  // namespace fused_norm::cpu::CPU_CAPABILITY

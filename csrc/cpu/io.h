@@ -30,6 +30,7 @@ struct IoBase : StepwiseArithmetic<Derived> {
   using Real = RealType;
   using Tile = CPU_CAPABILITY::Tile<Real>;
   static constexpr int kSize = Tile::size();
+  static constexpr int kElementSize = 0;  // of every operand, if they have the same
 
   const Rows& rows;
   Features features;
@@ -49,6 +50,16 @@ struct IoBase : StepwiseArithmetic<Derived> {
   static int request_shared(int slot) { return slot; }
   static int request_ahead(int slot) { return slot; }
   static int claim(int slot) { return slot; }
+
+  // While one row is stored, memory would otherwise have no reads under way.
+  void prefetch_next_row(int slot) const {
+    if (!has(slot)) return;
+    const int64_t size =
+        Derived::kElementSize != 0 ? Derived::kElementSize : size_of(rows.dtype(slot));
+    const std::byte* next = starts[slot] + rows.operand[slot].step[0] + first * size;
+    __builtin_prefetch(next, 0, 2);
+    if (kSize * size > 64) __builtin_prefetch(next + 64, 0, 2);
+  }
 
   static Tile silu(const Tile& x) {
     const Tile e(exponential(x[0].abs().neg()), exponential(x[1].abs().neg()));
@@ -79,23 +90,19 @@ struct IoBase : StepwiseArithmetic<Derived> {
 
   template <class Codec, class T>
   Tile read_as(int slot, int64_t step) const {
-    const std::byte* source = starts[slot] + first * step;
-    if (count < kSize || step != sizeof(T)) return gather<Real, Codec, T>(source, step, count);
-    return Codec::load(reinterpret_cast<const T*>(source));
+    return load_elements<Real, Codec, T>(starts[slot] + first * step, step, count);
   }
 
   template <class Codec, class T>
   void write_as(int slot, int64_t step, const Tile& tile) const {
-    std::byte* target = starts[slot] + first * step;
-    if (count < kSize || step != sizeof(T))
-      return scatter<Real, Codec, T>(target, step, count, tile);
-    Codec::store(reinterpret_cast<T*>(target), tile);
+    store_elements<Real, Codec, T>(starts[slot] + first * step, step, count, tile);
   }
 };
 
 // Every operand is contiguous and of type T.
 template <class T>
 struct UniformIo : IoBase<UniformIo<T>, float> {
+  static constexpr int kElementSize = sizeof(T);
   static constexpr bool kPaired = std::is_same_v<T, at::BFloat16>;
   using Converter = std::conditional_t<kPaired, PairCodec, Codec<float, T>>;
 
@@ -118,19 +125,19 @@ struct UniformIo : IoBase<UniformIo<T>, float> {
 // Each operand has its own dtype and column stride.
 template <class Real>
 struct MixedIo : IoBase<MixedIo<Real>, Real> {
-  FN_OUT_OF_LINE Tile<Real> read(int slot) const {
+  FN_INLINE_ON_AVX512 Tile<Real> read(int slot) const {
     return visit<Real>(this->rows.dtype(slot), [&]<class T>(T) {
       return this->template read_as<Codec<Real, T>, T>(slot, this->rows.column_step[slot]);
     });
   }
 
-  FN_OUT_OF_LINE void write(int slot, const Tile<Real>& tile) const {
+  FN_INLINE_ON_AVX512 void write(int slot, const Tile<Real>& tile) const {
     visit<Real>(this->rows.dtype(slot), [&]<class T>(T) {
       this->template write_as<Codec<Real, T>, T>(slot, this->rows.column_step[slot], tile);
     });
   }
 
-  FN_OUT_OF_LINE static Tile<Real> round(const Tile<Real>& tile, DType dtype) {
+  FN_INLINE_ON_AVX512 static Tile<Real> round(const Tile<Real>& tile, DType dtype) {
     return visit<Real>(dtype, [&]<class T>(T) { return Codec<Real, T>::round(tile); });
   }
 };

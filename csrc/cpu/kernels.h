@@ -39,14 +39,22 @@ struct Panel {
   const std::byte* at(int64_t k, int64_t n) const { return data + k * k_step + n * n_step; }
 };
 
+// Contiguous rows that start `step` bytes apart.
+struct Matrix {
+  std::byte* data;
+  int64_t step;
+};
+
 }  // namespace fused_norm::cpu
 
-#define FN_DECLARE_CPU_KERNELS(instruction_set)                                      \
-  namespace fused_norm::cpu::instruction_set {                                       \
-  template <class Op>                                                                \
-  void run_rows(const Op& op, Access access, uint32_t begin, uint32_t end);          \
-  void pack_panel(const Panel& b, float* panel);                                     \
-  void multiply_few_rows(const float* a, int64_t rows, const Panel& b, float* sums); \
+#define FN_DECLARE_CPU_KERNELS(instruction_set)                                             \
+  namespace fused_norm::cpu::instruction_set {                                              \
+  template <class Op>                                                                       \
+  void run_rows(const Op& op, Access access, uint32_t begin, uint32_t end);                 \
+  void transpose(const Matrix& source, const Matrix& target, int64_t rows, int64_t columns, \
+                 int element_size);                                                         \
+  void pack_panel(const Panel& b, float* panel);                                            \
+  void multiply_few_rows(const float* a, int64_t rows, const Panel& b, float* sums);        \
   }
 
 FN_DECLARE_CPU_KERNELS(DEFAULT)

@@ -9,12 +9,8 @@ namespace {
 // Up to a tile of elements as floats, and zeros after them.
 template <class T>
 Tile<float> read_line(const std::byte* source, int64_t step, int64_t count) {
-  constexpr int kSize = Tile<float>::size();
-  if (count >= kSize && step == sizeof(T)) {
-    return Codec<float, T>::load(reinterpret_cast<const T*>(source));
-  }
-  if (count <= 0) return Tile<float>(0);
-  return gather<float, Codec<float, T>, T>(source, step, std::min<int64_t>(count, kSize));
+  const int64_t present = std::clamp<int64_t>(count, 0, Tile<float>::size());
+  return load_elements<float, Codec<float, T>, T>(source, step, present);
 }
 
 // For a factor that runs along k in memory. Rows of `panel` up to the next whole tile are written.

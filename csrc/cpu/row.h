@@ -10,11 +10,6 @@
 
 namespace fused_norm::cpu::CPU_CAPABILITY {
 
-template <class Io, class Tile>
-FN_OUT_OF_LINE Tile padded(Tile tile, int count, typename Io::Real padding) {
-  return Io::from_column_order(Tile::set(Tile(padding), Io::to_column_order(tile), count));
-}
-
 template <class Op, class Io, Form kForm, bool kResident>
 class Row {
  public:
@@ -117,8 +112,10 @@ class Row {
   template <class Store>
   void finish(Store store) {
     if constexpr (kResident) {
-      for_each_tile(0, op_.rows.width,
-                    [&](const Io& io) { store(io, from_cache(io), op_.request_for_store(io)); });
+      for_each_tile(0, op_.rows.width, [&](const Io& io) {
+        for (int slot = 0; slot < Op::kStreamedInputs; ++slot) io.prefetch_next_row(slot);
+        store(io, from_cache(io), op_.request_for_store(io));
+      });
       return;
     }
     for_each_tile(0, op_.rows.width, [&](const Io& io) {
@@ -169,13 +166,17 @@ class Row {
       Tile lanes(Reduction::identity);
       for_each_tile(first, std::min(first + kBlock, end), [&](const Io& io) {
         Tile tile = source(io);
-        if (io.count < Io::kSize) tile = padded<Io>(tile, io.count, Reduction::identity);
+        if (io.count < Io::kSize) {
+          const Tile present = Io::from_column_order(Tile::arange(0, 1)) < Tile(io.count);
+          tile = Tile::blendv(Tile(Reduction::identity), tile, present);
+        }
         lanes = Reduction::add(lanes, tile);
       });
       lanes = Io::to_column_order(lanes);
       const auto merge = [](const auto& a, const auto& b) { return Reduction::merge(a, b); };
-      const double block = at::vec::vec_reduce_all<Real>(merge, merge(lanes[0], lanes[1]));
-      total = first == begin ? block : merge(total, block);
+      const Real block = at::vec::vec_reduce_all<Real>(merge, merge(lanes[0], lanes[1]));
+      if (end - begin <= kBlock) return block;
+      total = merge(total, double{block});
     }
     return static_cast<Real>(total);
   }

@@ -15,19 +15,31 @@
 #include "core/norm.h"
 #include "core/softmax.h"
 #include "cpu/kernels.h"
+#include "ops/cpu_across.h"
 
 namespace fused_norm {
 namespace {
 
 // Fewer elements than this are done before a second thread has woken up.
 constexpr int64_t kElementsPerTask = 16384;
+constexpr int64_t kElementsPerRow = 64;  // what a row's reductions cost beside its elements
 
 template <class Op>
 void run_on_cpu(const Op& op) {
   static const auto kernel = FN_CPU_KERNEL(cpu_instruction_set(), run_rows<Op>);
-  const Access access = classify(op.rows);
-  at::parallel_for(0, op.rows.count, ceil_div(kElementsPerTask, op.rows.width),
-                   [&](int64_t begin, int64_t end) { kernel(op, access, begin, end); });
+  Features outputs;
+  if constexpr (Op::kOutputs > 0) outputs.bits = ((1U << Op::kOutputs) - 1) << Op::kResult;
+  const AcrossBlocks blocks(op.rows, outputs);
+  const auto run = [&](uint32_t begin, uint32_t end) {
+    if (!blocks.pays()) return kernel(op, classify(op.rows), begin, end);
+    for (Op block = op; begin < end; begin += block.rows.count) {
+      blocks.load(begin, end, block.rows);
+      kernel(block, classify(block.rows), 0, block.rows.count);
+      blocks.store(begin, block.rows);
+    }
+  };
+  at::parallel_for(0, op.rows.count, ceil_div(kElementsPerTask, op.rows.width + kElementsPerRow),
+                   run);
 }
 
 template <class Op>

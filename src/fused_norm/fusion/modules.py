@@ -69,7 +69,7 @@ def _examine(module: nn.Module) -> probe.Answer | None:
     builtin = home.startswith("torch.nn.") and not isinstance(module, (nn.LayerNorm, nn.RMSNorm))
     if builtin or home == modules.__name__:
         return None
-    named_so = cls.__name__.lower().endswith("norm")  # which decides only what is reported
+    named_so = "norm" in cls.__name__.lower()  # which decides only what is reported
     if module._modules:
         lost = isinstance(module, (nn.LayerNorm, nn.RMSNorm))
         return probe.Answer(None, "it holds other modules") if lost else None
