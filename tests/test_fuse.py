@@ -226,6 +226,17 @@ def test_what_cannot_be_established_is_left(cls):
     assert not report.fused and len(report.left) == 1
 
 
+def test_a_model_fused_before_it_has_weights(device):
+    stock = randomised(Block()).to(device)
+    with torch.device("meta"):
+        model = fused_norm.fuse(Block())
+    model.load_state_dict(stock.state_dict(), assign=True)
+    x = torch.randn(3, H, device=device)
+    with fused_calls(2):
+        actual = model(x)
+    torch.testing.assert_close(actual, stock(x), rtol=1e-5, atol=1e-4)
+
+
 def test_backward_raises(device):
     _, fused, _ = pair(Block(), device)
     with pytest.raises(RuntimeError, match="fused_norm is for inference"):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fused_norm
 from fused_norm import InductorPass, Report
@@ -272,6 +273,64 @@ def test_softmax_near_misses(fusions, tensors):
     q, k, _, _ = tensors
     assert fusions(lambda q, k: (q @ k.mT * 2).softmax(1), q, k) == []
     assert fusions(lambda q, k: ((t := q @ k.mT).softmax(-1), t), q, k) == []
+
+
+def inner_autocast(x, s, w, b):
+    with torch.autocast(x.device.type, bf16):
+        y = F.linear(x, s[0])
+        return F.layer_norm(y + y, [5]), rms(y), (x @ s.mT * 0.1).softmax(-1)
+
+
+def inner_no_grad(x, s, w, b):
+    with torch.no_grad():
+        total = x + s
+    return rms(total) * w
+
+
+def branches(x, s, w, b):
+    return torch.cond(x.sum() > 0, lambda x, s: rms(x + s), lambda x, s: x - s, (x, s)) + rms(s)
+
+
+def changes_shape_in_place(x, s, w, b):
+    total = x + s
+    total.transpose_(0, 1)
+    return rms(total)
+
+
+def own_calls(x, s, w, b):
+    quantize = fused_norm.Quantize(torch.int8)
+    own = (
+        fused_norm.layer_norm(x, H, return_stats=True),
+        fused_norm.rms_norm(x, H, quantize=quantize),
+    )
+    return own, fused_norm.skip_rms_norm(x, s), rms(x + torch.tensor([2.0]).to(x))
+
+
+def selects_rows(x, s, w, b):
+    return rms(x[s[..., 0] > 0] + w)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [inner_autocast, inner_no_grad, branches, changes_shape_in_place, own_calls, selects_rows],
+)
+@pytest.mark.parametrize("route", [exported, compiled])
+def test_programs_with_modes_and_control_flow(tensors, route, function):
+    report = Report()
+    actual = route(function, tuple(tensors), report)(*copy.deepcopy(tensors))
+    tolerance = {"rtol": 0.02, "atol": 0.02} if function is inner_autocast else {}
+    torch.testing.assert_close(actual, function(*tensors), **tolerance)
+    assert report.fused
+
+
+def test_the_backend_leaves_a_graph_whose_settings_it_would_lose(tensors):
+    def function(x):
+        with sdpa_kernel(SDPBackend.MATH):
+            return rms(F.scaled_dot_product_attention(x, x, x))
+
+    x, report = tensors[0][None], Report()
+    assert torch.equal(compiled(function, (), report)(x), function(x))
+    assert not report.fused and "would lose" in str(report)
 
 
 def test_dynamic_shapes(tensors):

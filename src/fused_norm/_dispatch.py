@@ -53,7 +53,7 @@ class NormArguments(NamedTuple):
 
 
 def norm(quantize: Quantize | None, *arguments: Any) -> Any:
-    """Takes `out`, `in_place` and then the fields of `NormArguments` up to `gate_first`."""
+    """Takes `out`, `in_place` and then the fields of `NormArguments`; `quantize` adds its own."""
     if quantize is not None:
         return _quantized(quantize, arguments)
     if not is_dynamo_compiling():

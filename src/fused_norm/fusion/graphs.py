@@ -1,20 +1,16 @@
-"""The three ways to the graph rewriter: an exported module, a backend, and a pass for Inductor."""
+"""The graph rewriter for an exported module, and as a pass for Inductor."""
 
 import math
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch._dynamo.utils import to_fake_tensor
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from fused_norm.fusion import nodes, softmax_patterns
 from fused_norm.fusion.match import Match
 from fused_norm.fusion.nodes import value
-from fused_norm.fusion.report import Entry, Report
+from fused_norm.fusion.report import Report
 from fused_norm.fusion.rewrite import rewrite
 
 
@@ -32,30 +28,6 @@ def fuse_graph(graph_module: GraphModule, *, report: Report | None = None) -> Gr
             rewrite(module.graph, report or Report())
             module.recompile()
     return graph_module
-
-
-def backend(
-    graph_module: GraphModule, example_inputs: Sequence[Any], options: dict[str, Any] | None = None
-) -> Callable[..., Any]:
-    """`torch.compile(backend="fused_norm")`: fused operators, and PyTorch's for the rest."""
-    options = dict(options or {})
-    report = options.pop("report", None) or Report()
-    if options:
-        raise TypeError(f"fused_norm: {min(options)} is not an option; the one option is report")
-    graph = graph_module.graph
-    if torch.is_grad_enabled() and graph.find_nodes(
-        op="call_function", target=torch.ops.higher_order.autograd_function_apply
-    ):
-        report.left.append(Entry("", "tracing it would lose an autograd.Function's backward"))
-        return graph_module.forward
-    mode: Any = torch._guards.TracingContext.get().fake_mode
-    fakes = [to_fake_tensor(x, mode) if torch.is_tensor(x) else x for x in example_inputs]
-    # Before autograd, which would keep each norm's intermediates for the backward pass.
-    with mode, torch.fx.traceback.preserve_node_meta():
-        traced = make_fx(torch.fx.Interpreter(graph_module).run, pre_dispatch=True)(*fakes)
-    before = len(report.fused)
-    fuse_graph(traced, report=report)
-    return (traced if len(report.fused) > before else graph_module).forward
 
 
 class InductorPass(CustomGraphPass):

@@ -95,8 +95,6 @@ def _trial_calls(module: nn.Module, cls: type[nn.Module]) -> Iterator[tuple[prob
     widths = [*dict.fromkeys(size for size in [*sizes, 8] if type(size) is int and size > 1)]
     dtype = next((t.dtype for t in tensors if t.dtype in nodes.FLOATS), torch.float32)
     device = "cuda" if any(tensor.is_cuda for tensor in tensors) else "cpu"
-    if any(tensor.device.type != device for tensor in tensors):
-        return
     signature = inspect.signature(cls.forward)
     for count, rank, width in product((1, 2), (3, 4), widths[: 1 if tensors else 3]):
         try:

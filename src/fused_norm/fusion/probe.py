@@ -22,10 +22,9 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fused_norm import _dispatch
 from fused_norm.fusion import nodes, norm_cores
 from fused_norm.fusion.report import Report
-from fused_norm.fusion.rewrite import Refused, rewrite
+from fused_norm.fusion.rewrite import Refused, call_directly, rewrite
 
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, Enum)
@@ -86,7 +85,7 @@ def kind_of(tensor: Tensor | None, dims: int | None = None) -> Kind | None:
         return None
     order = tuple(range(tensor.dim())) if tensor.is_contiguous() else nodes.memory_order(tensor)
     shape = tuple(int(size) for size in tensor.shape[-dims if dims else 0 :])
-    return Kind(tensor.dtype, tensor.device.type, order, shape)
+    return Kind(tensor.dtype, "cuda" if tensor.is_cuda else "cpu", order, shape)
 
 
 def ask(
@@ -166,7 +165,7 @@ def _probe(question: Question) -> Answer:
     fused = graph.find_nodes(op="call_function", target=torch.ops.fused_norm.norm.default)
     if len(fused) != 1:
         return Answer(None, report.left[0].what if report.left else "it is not one norm", resembles)
-    _call_directly(fused[0])
+    call_directly(graph)
     for node in graph.nodes:
         if isinstance(node.target, torch._ops.OpOverload) and nodes.name(node) not in _LEFTOVERS:
             return Answer(None, f"it also computes {node.target._opname}")
@@ -227,20 +226,6 @@ def _record(question: Question, recorder: "_Recorder") -> None:
 
 def _identities(module: nn.Module) -> dict[str, int]:
     return {k: id(v) for k, v in (vars(module) | module._parameters | module._buffers).items()}
-
-
-def _call_directly(node: Node) -> None:
-    """Calls the function instead of the operator, which spares eager calls the dispatcher."""
-    call = _dispatch.NormArguments(*node.args)  # type: ignore[arg-type]
-    with node.graph.inserting_before(node):
-        direct = node.graph.call_function(_dispatch.norm, (None, None, False, *call[:-3]))
-    for output in list(node.users):
-        if call.return_sum:
-            output.replace_input_with(node, direct)
-        else:
-            output.replace_all_uses_with(direct)
-            node.graph.erase_node(output)
-    node.graph.erase_node(node)
 
 
 class _Recorder(TorchDispatchMode):

@@ -9,6 +9,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph, Node
 
+from fused_norm import _dispatch
 from fused_norm.fusion import nodes, norm_cores, norm_patterns, softmax_patterns
 from fused_norm.fusion.match import Call, Match, nodes_in
 from fused_norm.fusion.nodes import value
@@ -48,6 +49,23 @@ def rewrite(graph: Graph, report: Report, objection: Objection | None = None) ->
         if node not in explained and norm_cores.resembles(node):
             report.left.append(Entry(_place(node), "not LayerNorm or RMSNorm over last dimensions"))
     graph.lint()
+
+
+def call_directly(graph: Graph) -> None:
+    """For graphs that run eagerly: the norms' function is 2 µs quicker than their operator."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.fused_norm.norm.default):
+        call = _dispatch.NormArguments(*node.args)
+        if call.return_stats or call.code_dtype:  # no pattern's, but the user's own call
+            continue
+        with graph.inserting_before(node):
+            direct = graph.call_function(_dispatch.norm, (None, None, False, *call))
+        for output in list(node.users):
+            if call.return_sum:
+                output.replace_input_with(node, direct)
+            else:
+                output.replace_all_uses_with(direct)
+                graph.erase_node(output)
+        graph.erase_node(node)
 
 
 def _place(node: Node) -> str:
