@@ -91,7 +91,9 @@ def measure(job: Job, device: torch.device, compile_peer: bool) -> Result:
 
     if case.ceiling is None:
         copied = partial(torch.randn, max(case.moved_bytes // 8, 1), device=device)
-        ceiling = time(torch.neg, [{"input": copied()} for _ in sets])
+        # On the CPU, a large new tensor would time the kernel's zeroing of pages.
+        names = ("input", "out") if device.type == "cpu" else ("input",)
+        ceiling = time(torch.neg, [{name: copied() for name in names} for _ in sets])
     else:
         ceiling = time(case.ceiling, sets)
     result = Result(job, case.moved_bytes, ceiling)

@@ -1,10 +1,14 @@
 """Other libraries' norms, for the jobs that they can do."""
 
+from functools import partial
+
 import torch
 
 from benchmarks.jobs import Contender, Job, optional
 
 EPS = 1e-5
+STATIC_SCALE = 0.05
+MAX_FLASHINFER_WIDTH = 57000  # its row must fit shared memory
 
 
 def peers(job: Job, device: torch.device) -> dict[str, Contender]:
@@ -12,7 +16,24 @@ def peers(job: Job, device: torch.device) -> dict[str, Contender]:
         return {}
     if device.type == "cpu":
         return {} if job.options else _onnxruntime(job)
-    return {} if job.eager or set(job.options) - {"sum"} else _on_gpu(job)
+    if job.eager:
+        return {}
+    if set(job.options) == {"sum", "fp8", "static"} and "rms" in job.operator:
+        return _quantizing(job, device)
+    return {} if set(job.options) - {"sum"} else _on_gpu(job)
+
+
+def _quantizing(job: Job, device: torch.device) -> dict[str, Contender]:
+    if job.layout != "dense" or job.shape[1] >= MAX_FLASHINFER_WIDTH:
+        return {}
+    if not (flashinfer := optional("flashinfer.norm")):
+        return {}
+    new = partial(torch.empty, job.shape, dtype=torch.float8_e4m3fn, device=device)
+    return {
+        "FlashInfer": lambda input, skip, weight: flashinfer.fused_add_rmsnorm_quant(
+            new(), input, skip, weight, STATIC_SCALE, EPS, True
+        )
+    }
 
 
 def _on_gpu(job: Job) -> dict[str, Contender]:
@@ -32,8 +53,8 @@ def _on_gpu(job: Job) -> dict[str, Contender]:
         peers["QuACK"] = lambda input, skip, weight: quack.rmsnorm_fwd(
             input, weight, residual=skip, eps=EPS
         )
-    # Last, since it works in place. It needs aligned pointers, and a row that fits shared memory.
-    if aligned and job.shape[1] < 57000 and (flashinfer := optional("flashinfer.norm")):
+    # Last, since it works in place. It needs aligned pointers.
+    if aligned and job.shape[1] < MAX_FLASHINFER_WIDTH and (flashinfer := optional("flashinfer.norm")):
         peers["FlashInfer"] = lambda input, skip, weight: flashinfer.fused_add_rmsnorm(
             input, skip, weight, EPS, True
         )

@@ -10,7 +10,7 @@ from torch import Tensor
 import fused_norm
 from benchmarks import norm_peers
 from benchmarks.jobs import Case, Contender, Inputs, Job, SomeRows
-from benchmarks.norm_peers import EPS
+from benchmarks.norm_peers import EPS, STATIC_SCALE
 from fused_norm import Quantize, reference
 
 MODULES = {
@@ -127,7 +127,7 @@ def options_of(job: Job, device: torch.device) -> dict[str, Any]:
     if job.has("fp8", "int8"):
         options["quantize"] = Quantize(
             torch.int8 if job.has("int8") else torch.float8_e4m3fn,
-            torch.full((1,), 0.05, device=device) if job.has("static") else None,
+            torch.full((1,), STATIC_SCALE, device=device) if job.has("static") else None,
             128 if job.has("groups") else None,
         )
     return {name: value for name, value in options.items() if value}

@@ -52,7 +52,7 @@ def test_layouts(device, dtype, plan, shapes):
 @pytest.mark.parametrize("dtypes", [(bf16, bf16), (f16, f16), (f32, f32), (bf16, f32), (f32, f16)])
 @pytest.mark.parametrize("m", [1, 3, 8, 49, 600])
 def test_edges_of_the_cpu_panels(dtypes, m):
-    for n, k in [(1, 300), (63, 31), (65, 256), (130, 513), (64, 1090)]:
+    for n, k in [(1, 300), (63, 31), (65, 256), (130, 513), (64, 1090), (1100, 66)]:
         a, b = factors(m, n, k, f32, "cpu")
         a, b = a.to(dtypes[0]), b.to(dtypes[1])
         for right in (b, transposed(b), b.repeat_interleave(2, -1)[:, ::2]):

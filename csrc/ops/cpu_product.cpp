@@ -18,7 +18,6 @@ namespace {
 using cpu::Panel;
 
 constexpr int64_t kRowsPerTask = 512;  // over which the packing of a panel is spread
-constexpr int64_t kRowsPerCall = 48;
 constexpr int64_t kMultipliesPerThread = 1 << 17;
 
 // brgemm generates and keeps code for each shape and pitch. Going through these keeps them few.
@@ -53,6 +52,16 @@ bool takes_dot_products(const at::Tensor& a, const at::Tensor& b) {
          b.stride(-2) == 1;
 }
 
+// Packing b would take longer than multiplying it by few rows. If b is stored as a weight is, the
+// transposed product reads it where it lies, and packs a instead.
+bool takes_transposes(const at::Tensor& a, const at::Tensor& b) {
+  const bool multiplied_as_it_is = takes_pairs(a, b) || b.scalar_type() == at::kFloat;
+  return multiplied_as_it_is && b.stride(-2) == 1 && b.stride(-1) == b.size(-2) &&
+         a.size(-2) < b.size(-1) && a.size(-2) <= Panel::kColumns;
+}
+
+enum class Way { kPanels, kDots, kTransposes };
+
 // Where a tensor's part of the batch's matrix number `index` starts.
 std::byte* matrix_of(const View& view, const View& logits, int64_t index) {
   std::byte* start = view.data;
@@ -68,7 +77,7 @@ std::byte* matrix_of(const View& view, const View& logits, int64_t index) {
 template <class T>
 class Tasks {
  public:
-  Tasks(const at::Tensor& logits, const at::Tensor& a, const at::Tensor& b, bool dots)
+  Tasks(const at::Tensor& logits, const at::Tensor& a, const at::Tensor& b, Way way)
       : logits_(view_of(logits)),
         a_(view_of(a)),
         b_(view_of(b)),
@@ -77,7 +86,7 @@ class Tasks {
         k_(a.size(-1)),
         panels_(ceil_div(n_, Panel::kColumns)),
         matrices_(logits.numel() / (m_ * n_)),
-        dots_(dots) {
+        way_(way) {
     const int64_t pieces = std::max(ceil_div(m_, kRowsPerTask),
                                     ceil_div(int64_t{at::get_num_threads()}, matrices_ * panels_));
     rows_ = ceil_div(m_, pieces);
@@ -101,13 +110,15 @@ class Tasks {
 
   static void multiply(const T* a, int64_t rows, const Panel& b, Buffers& buffers) {
     static const auto pack = FN_CPU_KERNEL(cpu_instruction_set(), pack_panel);
+    // With one vector of columns, brgemm would read more rows at once than are prefetched.
+    const int64_t rows_per_call = b.padded_columns() == 16 ? 12 : 48;
     for (int64_t k = 0; k < b.depth; k += kDepth) {
       Panel panel = b;
       panel.data = b.at(k, 0);
       panel.depth = std::min(kDepth, b.depth - k);
       pack(panel, buffers.panel);
-      for (int64_t row = 0; row < rows; row += kRowsPerCall) {
-        at::native::cpublas::brgemm(std::min(kRowsPerCall, rows - row), panel.padded_columns(),
+      for (int64_t row = 0; row < rows; row += rows_per_call) {
+        at::native::cpublas::brgemm(std::min(rows_per_call, rows - row), panel.padded_columns(),
                                     panel.depth, b.depth, Panel::kColumns, Panel::kColumns,
                                     /*add_C=*/k > 0, a + row * b.depth + k,
                                     reinterpret_cast<const T*>(buffers.panel),
@@ -130,9 +141,17 @@ class Tasks {
             b_.step_from_back(1),
             b_.step_from_back(0)};
     b.data = b.at(0, first_column);
-    dots_ ? dot(reinterpret_cast<const float*>(a), rows, b, buffers.sums)
-          : multiply(a, rows, b, buffers);
-    std::byte* target = matrix_of(logits_, logits_, matrix) + first_column * sizeof(float);
+    way_ == Way::kDots ? dot(reinterpret_cast<const float*>(a), rows, b, buffers.sums)
+                       : multiply(a, rows, b, buffers);
+    std::byte* target =
+        matrix_of(logits_, logits_, matrix) + first_column * logits_.step_from_back(0);
+    if (way_ == Way::kTransposes) {
+      static const auto transpose = FN_CPU_KERNEL(cpu_instruction_set(), transpose);
+      return transpose(
+          {reinterpret_cast<std::byte*>(buffers.sums), Panel::kColumns * sizeof(float)},
+          {target + first_row * sizeof(float), logits_.step_from_back(0)}, rows, columns,
+          sizeof(float));
+    }
     for (int64_t row = 0; row < rows; ++row) {
       std::memcpy(target + (first_row + row) * logits_.step_from_back(1),
                   buffers.sums + row * Panel::kColumns, columns * sizeof(float));
@@ -147,19 +166,22 @@ class Tasks {
   int64_t k_;
   int64_t panels_;
   int64_t matrices_;
-  bool dots_;     // and then T is float
+  Way way_;       // for kDots, T is float
   int64_t rows_;  // of a task
 };
 
 }  // namespace
 
 void multiply_on_cpu(const at::Tensor& logits, const at::Tensor& a, const at::Tensor& b) {
-  const bool dots = takes_dot_products(a, b);
-  if (takes_pairs(a, b) && !dots) {
-    Tasks<at::BFloat16>(logits, a.contiguous(), b, false).run();
-  } else {
-    Tasks<float>(logits, a.contiguous().to(at::kFloat), b, dots).run();
+  if (takes_dot_products(a, b)) {
+    return Tasks<float>(logits, a.contiguous().to(at::kFloat), b, Way::kDots).run();
   }
+  const auto run = [&]<class T>(T) {
+    if (takes_transposes(a, b))
+      return Tasks<T>(logits.mT(), b.mT(), a.mT(), Way::kTransposes).run();
+    Tasks<T>(logits, a.contiguous().to(c10::CppTypeToScalarType<T>::value), b, Way::kPanels).run();
+  };
+  takes_pairs(a, b) ? run(at::BFloat16{}) : run(float{});
 }
 
 }  // namespace fused_norm
