@@ -119,30 +119,6 @@ struct ByteCodec {
   }
 };
 
-// Writes a tile's first `count` values as codes that lie `step` bytes apart.
-template <class Real>
-FN_OUT_OF_LINE void store_codes(std::byte* target, int64_t step, int count, DType dtype,
-                                Tile<Real> tile) {
-  using Native [[gnu::vector_size(sizeof(Floats))]] = float;
-  using Bytes [[gnu::vector_size(sizeof(Floats) / 4)]] = uint8_t;
-  constexpr int kSize = Tile<Real>::size();
-  constexpr int kVectors = kSize / Floats::size();
-  Native values[kVectors];
-  Bytes codes[kVectors];
-  Codec<Real, float>::store(reinterpret_cast<float*>(values), tile);
-  visit_codes(dtype, [&]<DType kDType>() {
-    for (int i = 0; i < kVectors; ++i) {
-      codes[i] = __builtin_convertvector(encode<kDType, Words>(values[i]), Bytes);
-    }
-  });
-  if (step == 1 && count == kSize) {
-    for (int i = 0; i < kVectors; ++i)
-      std::memcpy(target + i * sizeof(Bytes), codes + i, sizeof(Bytes));
-  } else {
-    for (int i = 0; i < count; ++i) target[i * step] = reinterpret_cast<std::byte*>(codes)[i];
-  }
-}
-
 // A row's last `count` elements, and zeros after them. VectorizedN's own loadu would give ones.
 template <class Real, class Codec, class T>
 FN_INLINE_ON_AVX512 Tile<Real> load_tail(const T* source, int count) {
@@ -199,6 +175,38 @@ void store_elements(std::byte* target, int64_t step, int count, const Tile<Real>
   auto* elements = reinterpret_cast<T*>(target);
   count < Tile<Real>::size() ? store_tail<Real, Codec>(elements, count, tile)
                              : Codec::store(elements, tile);
+}
+
+template <class Real>
+FN_OUT_OF_LINE void scatter_bytes(std::byte* target, int64_t step, int count,
+                                  std::array<std::byte, Tile<Real>::size()> bytes) {
+  for (int i = 0; i < count; ++i) target[i * step] = bytes[i];
+}
+
+// Writes a tile's first `count` values as codes that lie `step` bytes apart.
+template <class Real>
+FN_INLINE_ON_AVX512 void store_codes(std::byte* target, int64_t step, int count, DType dtype,
+                                     Tile<Real> tile) {
+  using Native [[gnu::vector_size(sizeof(Floats))]] = float;
+  using Bytes [[gnu::vector_size(sizeof(Floats) / 4)]] = uint8_t;
+  constexpr int kSize = Tile<Real>::size();
+  constexpr int kVectors = kSize / Floats::size();
+  Native values[kVectors];
+  Bytes codes[kVectors];
+  Codec<Real, float>::store(reinterpret_cast<float*>(values), tile);
+  visit_codes(dtype, [&]<DType kDType>() {
+#pragma GCC unroll 2
+    for (int i = 0; i < kVectors; ++i) {
+      codes[i] = __builtin_convertvector(encode<kDType, Words>(values[i]), Bytes);
+    }
+  });
+  if (step != 1 || count < kSize) {
+    return scatter_bytes<Real>(target, step, count,
+                               std::bit_cast<std::array<std::byte, kSize>>(codes));
+  }
+#pragma GCC unroll 2
+  for (int i = 0; i < kVectors; ++i)
+    std::memcpy(target + i * sizeof(Bytes), codes + i, sizeof(Bytes));
 }
 
 }  // namespace fused_norm::cpu::CPU_CAPABILITY
