@@ -10,7 +10,7 @@ from statistics import geometric_mean
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from benchmarks import norms, softmaxes
 from benchmarks.jobs import MISSING_PEERS, Contender, Inputs, Job

@@ -97,9 +97,10 @@ def main() -> None:
         for shape in ((1, given.tokens) if given.tokens else prefill, (1, 1)):
             times = compare(models, torch.randint(1000, shape, device=given.device), given.rounds)
             gap = times["stock"] - times["no norms"]
+            clear = gap > 0.03 * times["stock"]  # of the noise
             print(f"\n{name}, {shape[0]} x {shape[1]}")
             for variant, time in times.items():
-                won = f"{(times['stock'] - time) / gap:5.0%} of the norms' time" if gap > 0 else ""
+                won = f"{(times['stock'] - time) / gap:5.0%} of the norms' time" if clear else ""
                 print(f"  {variant:16} {time:9.3f} {times['stock'] / time:6.2f}x {won}")
     for name, reason in MISSING_PEERS.items():
         print(f"Not run: {name} ({reason})")

@@ -54,7 +54,11 @@ def _on_gpu(job: Job) -> dict[str, Contender]:
             input, weight, residual=skip, eps=EPS
         )
     # Last, since it works in place. It needs aligned pointers.
-    if aligned and job.shape[1] < MAX_FLASHINFER_WIDTH and (flashinfer := optional("flashinfer.norm")):
+    if (
+        aligned
+        and job.shape[1] < MAX_FLASHINFER_WIDTH
+        and (flashinfer := optional("flashinfer.norm"))
+    ):
         peers["FlashInfer"] = lambda input, skip, weight: flashinfer.fused_add_rmsnorm(
             input, skip, weight, EPS, True
         )

@@ -100,7 +100,7 @@ def _lines(
         for name, value in values(result).items():
             points.setdefault(name, []).append((result.job.shape[dim], value))
     for name, line in points.items():
-        style = "--" if name == CEILING else "o-"
+        style = {CEILING: "--", OURS: "o-"}.get(name, "x:")
         axes.plot(*zip(*sorted(line), strict=True), style, label=name, color=COLOURS[name])
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:.0f}")

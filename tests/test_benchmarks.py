@@ -58,3 +58,10 @@ def test_sweep():
     process = command("benchmarks", *arguments)
     assert process.returncode == 0, process.stderr
     assert "Furthest behind a peer" in process.stdout
+
+
+def test_models(device):
+    arguments = ["--models", "BERT-base", "--layers", "1", "--tokens", "8", "--rounds", "1"]
+    process = command("benchmarks.models", *arguments, "--device", device)
+    assert process.returncode == 0, process.stderr
+    assert process.stdout.count("  fuse ") == 2

@@ -139,5 +139,5 @@ def depth(arguments: dict[str, Any]) -> int:
 
 
 def _pays(logits: Node, factors: dict[str, Any]) -> bool:
-    """docs/performance.md has the figures behind this. float32 logits lose nothing by it."""
+    """With a long K, our float32 logits cost more than half-precision ones."""
     return dtype(logits) not in nodes.HALVES or depth(factors) <= MAX_DEPTH
