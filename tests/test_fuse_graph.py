@@ -223,6 +223,22 @@ def adds_to_input(x, s, w, b):
     return rms(x)
 
 
+def mutates_term_of_weight(x, s, w, b):
+    total = x + s
+    s.mul_(0.5)
+    return rms(total) * total
+
+
+def adds_wider_in_place(x, s, w, b):
+    total = x.tanh()
+    total += s.double()
+    return rms(total), total
+
+
+def adds_through_an_alias(x, s, w, b):
+    return rms(torch.atleast_2d(x.type_as(s)).add_(s))
+
+
 def weight_from_sum(x, s, w, b):
     total = x + s
     return rms(total) * total.mean((0, 1))
@@ -230,10 +246,33 @@ def weight_from_sum(x, s, w, b):
 
 @pytest.mark.parametrize(
     "function",
-    [mutates_term, mutates_sum, mutates_sum_later, adds_to_input, weight_from_sum, permuted],
+    [
+        mutates_term,
+        mutates_sum,
+        mutates_sum_later,
+        mutates_term_of_weight,
+        adds_wider_in_place,
+        adds_to_input,
+        adds_through_an_alias,
+        weight_from_sum,
+        permuted,
+    ],
 )
 def test_mutation_order_and_layout_are_respected(fusions, tensors, function):
     assert len(fusions(function, *tensors)) == 1
+
+
+def test_a_long_chain_of_adds_in_place(tensors):
+    def function(x, s):
+        x = x.tanh()
+        for _ in range(60):
+            x += rms(x) * s
+        return x
+
+    report = Report()
+    actual = exported(function, tuple(tensors[:2]), report)(*tensors[:2])
+    torch.testing.assert_close(actual, function(*tensors[:2]), rtol=1e-4, atol=1e-4)
+    assert len(report.fused) == 60
 
 
 def spelled_softmax(q, k, mask):

@@ -3,7 +3,6 @@
 import copy
 
 import pytest
-import timm
 import torch
 import transformers
 from pretrained import BERT, GPT2, load
@@ -102,6 +101,7 @@ def test_save_pretrained_gives_the_stock_model_back(tmp_path):
     ("name", "norms", "adds"), [("vit_tiny_patch16_224", 25, 25), ("convnext_atto", 17, 0)]
 )
 def test_timm(device, name, norms, adds):
+    timm = pytest.importorskip("timm")  # no extra names it: its torchvision must match PyTorch
     model = timm.create_model(name).eval().requires_grad_(False).to(device)
     inputs = {"x": torch.randn(1, 3, 224, 224, device=device)}
     fused = fused_norm.fuse(copy.deepcopy(model))

@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 from torch._subclasses import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 HALVES = FLOATS[:2]
@@ -26,7 +27,7 @@ def name(node: object) -> str | None:
     if not isinstance(node.target, OpOverload) or node.target.namespace not in ("aten", "prims"):
         return None
     text = node.target._opname
-    return text[:-1] if text.endswith("_") and _is_private(node.args[0]) else text
+    return text[:-1] if text.endswith("_") and _could_be_plain(node) else text
 
 
 def arguments(node: Node) -> dict[str, Any]:
@@ -196,23 +197,50 @@ def reduced_rank(node: Node) -> int | None:
 
 
 def bases(node: Node) -> set[Node | None]:
-    """The nodes that allocated the memory it may share. None stands for the graph's inputs."""
-    if node.op != "call_function":
-        return {None}
-    if node.target is operator.getitem or name(node) == "dropout":
-        return {node} | bases(first(node))
+    """It and the nodes whose memory it may share. None stands for the graph's inputs."""
+    found: set[Node | None] = set()
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        if node.op != "call_function":
+            found.add(None)
+        elif node not in found:
+            found.add(node)
+            pending += _aliased(node)
+    return found
+
+
+def _aliased(node: Node) -> Iterable[Node]:
     if not isinstance(node.target, OpOverload):
-        return {node}.union(*map(bases, node.all_input_nodes))
-    return {node}.union(*map(bases, _annotated(node, written=False)))
+        return node.all_input_nodes
+    # Schemas are silent about composite operators that return their argument, and a loaded
+    # program's values no longer share storages.
+    if node.target._opname in ("dropout", "type_as", "_unsafe_view"):
+        return [first(node)]
+    shared = [other for other in node.all_input_nodes if _storages(other) & _storages(node)]
+    return [*shared, *_annotated(node, written=False)]
+
+
+def _storages(node: Node) -> set[int]:
+    values = tree_leaves(node.meta.get("val"))
+    return {
+        t.untyped_storage()._cdata
+        for t in values
+        if type(t) is FakeTensor and t.layout == torch.strided
+    }
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether it is a module, a subgraph or a change of mode, of which no schema tells."""
+    sizes = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
+    harmless = node.target is operator.getitem or isinstance(node.meta.get("val"), sizes)
+    return node.op.startswith("call") and not harmless and not isinstance(node.target, OpOverload)
 
 
 def may_write(node: Node, memory: set[Node | None]) -> bool:
     if isinstance(node.target, OpOverload):
         return any(bases(tensor) & memory for tensor in _annotated(node, written=True))
-    # Modules, subgraphs and changes of mode can do anything; arithmetic on sizes does nothing.
-    sizes = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
-    harmless = node.target is operator.getitem or isinstance(node.meta.get("val"), sizes)
-    return node.op.startswith("call") and not harmless
+    return is_opaque(node) and any(bases(tensor) & memory for tensor in node.all_input_nodes)
 
 
 def _annotated(node: Node, written: bool) -> Iterable[Node]:
@@ -226,11 +254,16 @@ def _annotated(node: Node, written: bool) -> Iterable[Node]:
     return found
 
 
-def _is_private(node: object) -> bool:
-    """Whether its memory is the graph's own, and only one node reads it."""
-    if not isinstance(node, Node):
+def _could_be_plain(node: Node) -> bool:
+    """Whether it rounds no wider operand, and writes memory of the graph's that only it reads."""
+    if not is_float(node) or not isinstance(node.args[0], Node):
         return False
-    return all(base is not None and len(users(base)) == 1 for base in bases(node))
+    wider = any(
+        is_float(other) and torch.promote_types(dtype(other), dtype(node)) != dtype(node)
+        for other in node.all_input_nodes
+    )
+    private = all(base is not None and len(users(base)) == 1 for base in bases(first(node)))
+    return private and not wider
 
 
 def _converts(node: Node) -> bool:

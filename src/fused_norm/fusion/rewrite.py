@@ -107,11 +107,20 @@ class _Site:
                 return "an intermediate is used elsewhere"
         if any(node >= self.position and node.op != "get_attr" for node in self.inputs):
             return "the sum is read before the norm's other operands exist"
+        return "an operand may change in place on the way" if self._may_change() else None
+
+    def _may_change(self) -> bool:
+        start = min(self.region)
         memory = set().union(*map(nodes.bases, self.region | self.inputs))
-        for node in _between(min(self.region), max(self.region)):
-            if node not in self.region and nodes.may_write(node, memory):
-                return "an operand may change in place on the way"
-        return None
+        for node in _between(start, max(self.region)):
+            if node not in self.region and (nodes.is_opaque(node) or nodes.may_write(node, memory)):
+                return True
+        # A step that is also an operand lies before the region, and is computed again in it.
+        for operand in self.inputs:
+            memory = nodes.bases(operand)
+            if any(nodes.may_write(n, memory) for n in _between(min(start, *operand.users), start)):
+                return True
+        return False
 
     def replace(self) -> None:
         match, graph = self.match, self.match.result.graph
@@ -120,9 +129,11 @@ class _Site:
         arguments, restore = _in_memory_order(arguments, outputs)
         call = Call(match.target, _positional(match.target, arguments))
         try:
-            _evaluate(call)
+            dtypes = [output.dtype for output in _evaluate(call)]
         except RuntimeError as error:
             raise Refused(str(error).split("\n")[0]) from error
+        if dtypes != [*map(nodes.dtype, outputs)]:
+            raise Refused("its results would have other dtypes")
 
         for node in self.region:
             for unread in node.users.keys() - nodes.users(node):
