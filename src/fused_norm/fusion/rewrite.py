@@ -116,9 +116,14 @@ class _Site:
             if node not in self.region and (nodes.is_opaque(node) or nodes.may_write(node, memory)):
                 return True
         # A step that is also an operand lies before the region, and is computed again in it.
+        earliest = min(start, *(user for operand in self.inputs for user in operand.users))
+        leading = set(self.inputs)
+        for node in reversed([*_between(earliest, start)]):
+            if node in leading:
+                leading.update(node.all_input_nodes)
         for operand in self.inputs:
-            memory = nodes.bases(operand)
-            if any(nodes.may_write(n, memory) for n in _between(min(start, *operand.users), start)):
+            read, memory = min([start, *(leading & operand.users.keys())]), nodes.bases(operand)
+            if any(nodes.may_write(node, memory) for node in _between(read, start)):
                 return True
         return False
 
