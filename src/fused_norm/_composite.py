@@ -134,8 +134,10 @@ def _gemm_softmax(
     product = a.to(_working(a, b)) @ b.to(_working(a, b))
     dtype = out_dtype or torch.promote_types(a.dtype, b.dtype)
     outputs = _softmax(product, -1, scale, bias, mask, is_causal, log, dtype, empty_is_nan)
+    if not return_stats:
+        return outputs
     logits = _logits(product, scale, bias, mask, is_causal).float()
-    return outputs + ([logits.amax(-1, True), logits.logsumexp(-1, True)] if return_stats else [])
+    return [*outputs, logits.amax(-1, True), logits.logsumexp(-1, True)]
 
 
 def _linear_log_prob(

@@ -54,19 +54,11 @@ class InductorPass(CustomGraphPass):
         return get_hash_for_files(files, str(self.min_elements))
 
     def _objection(self, match: Match, region: set[Node]) -> str | None:
-        result, given = value(match.result), match.arguments
+        result = value(match.result)
         if math.prod(map(nodes.typical, result.shape)) < self.min_elements:
             return "it has fewer than min_elements"
-        if "centered" not in given:
-            fast = "a" in given and result.is_cuda and result.dtype in nodes.HALVES
-            fast = (
-                fast
-                and softmax_patterns.depth(given) <= 128
-                and not given.keys() & {"bias", "mask"}
-            )
-            return (
-                None if fast and nodes.typical(result.shape[-1]) >= 512 else "Inductor is as fast"
-            )
+        if "centered" not in match.arguments:
+            return None if _is_fast_attention_map(match) else "Inductor is as fast"
         tensors = [node for node in match.inputs() if nodes.is_float(node)]
         if len({result.dtype, *map(nodes.dtype, tensors)}) > 1 or any(
             nodes.typical(value(node).stride(-1)) != 1 for node in tensors
@@ -80,11 +72,20 @@ class InductorPass(CustomGraphPass):
         return None
 
 
+def _is_fast_attention_map(match: Match) -> bool:
+    result, given = value(match.result), match.arguments
+    if "a" not in given or given.keys() & {"bias", "mask"}:
+        return False
+    on_tensor_cores = result.is_cuda and result.dtype in nodes.HALVES
+    width = nodes.typical(result.shape[-1])
+    return on_tensor_cores and softmax_patterns.depth(given) <= 128 and width >= 512
+
+
 def _is_view(node: Node) -> bool:
     return nodes.name(node) == "getitem" or getattr(node.target, "is_view", False)
 
 
-def _is_opaque(node: Node) -> bool:
+def _is_external(node: Node) -> bool:
     """Whether Inductor calls it as it is, so that its operands and results are in memory."""
     name = nodes.name(node)
     products = ("mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_mm", "_int_mm")
@@ -92,10 +93,10 @@ def _is_opaque(node: Node) -> bool:
 
 
 def _is_stored(node: Node, region: set[Node]) -> bool:
-    if _is_opaque(node) or any(user not in region for user in node.users):
+    if _is_external(node) or any(user not in region for user in node.users):
         return True
     return _is_view(node) and _is_stored(nodes.first(node), region | {node})
 
 
 def _is_read_whole(node: Node) -> bool:
-    return any(_is_opaque(u) or (_is_view(u) and _is_read_whole(u)) for u in node.users)
+    return any(_is_external(u) or (_is_view(u) and _is_read_whole(u)) for u in node.users)

@@ -48,8 +48,7 @@ def fuse(model: Model, *, report: Report | None = None) -> Model:
         if joined is None:
             report.left.append(Entry(name, "any add before its norms: forward cannot be read"))
         report.fused += [
-            Entry(f"{name}.{n}".lstrip("."), "the add before a norm")
-            for n in sorted({*(joined or ())})
+            Entry(f"{name}.{n}".lstrip("."), "the add before a norm") for n in sorted(joined or ())
         ]
     return model
 
@@ -192,7 +191,7 @@ def _is_dense(tensor: Tensor) -> bool:
 @functools.cache
 def _block_class(
     cls: type[nn.Module], norms: frozenset[str]
-) -> tuple[type[nn.Module], list[str] | None]:
+) -> tuple[type[nn.Module], set[str] | None]:
     """The class, and the norms that get an add; None if that cannot be told."""
     forward, joined = residuals.rewritten(cls.forward, norms) or (None, None)
     if not joined:

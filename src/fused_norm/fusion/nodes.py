@@ -217,7 +217,8 @@ def _aliased(node: Node) -> Iterable[Node]:
     # program's values no longer share storages.
     if node.target._opname in ("dropout", "type_as", "_unsafe_view"):
         return [first(node)]
-    shared = [other for other in node.all_input_nodes if _storages(other) & _storages(node)]
+    own = _storages(node)
+    shared = [other for other in node.all_input_nodes if _storages(other) & own]
     return [*shared, *_annotated(node, written=False)]
 
 

@@ -15,7 +15,7 @@ HELPER = "_fused_add_norm"  # a method: (norm, a, b, return_sum) -> result or (r
 _RESULT = "_fused_result"
 
 
-def rewritten(forward: Any, norms: frozenset[str]) -> tuple[Callable[..., Any], list[str]] | None:
+def rewritten(forward: Any, norms: frozenset[str]) -> tuple[Callable[..., Any], set[str]] | None:
     """The new function and the names of the norms that get an add; None if it cannot be read."""
     if not isinstance(forward, FunctionType):
         return None
@@ -28,16 +28,16 @@ def rewritten(forward: Any, norms: frozenset[str]) -> tuple[Callable[..., Any], 
     rewriter = _Rewriter(code.co_varnames[0], norms)
     rewriter.generic_visit(definition)
     if not rewriter.done:
-        return forward, []
+        return forward, set()
     new_code = _compiled(ast.fix_missing_locations(tree), code)
     return _like(forward, new_code, forward.__closure__), rewriter.done
 
 
-def _rewrapped(wrapper: Any, norms: frozenset[str]) -> tuple[Callable[..., Any], list[str]] | None:
+def _rewrapped(wrapper: Any, norms: frozenset[str]) -> tuple[Callable[..., Any], set[str]] | None:
     """A decorator's function, closed over the rewritten one instead of the one that it wraps."""
     inner, done = rewritten(wrapper.__wrapped__, norms) or (None, None)
     if not done:
-        return None if done is None else (wrapper, [])
+        return None if done is None else (wrapper, done)
     old, new = wrapper.__closure__ or (), CellType(inner)
     closure = tuple(new if _holds(cell, wrapper.__wrapped__) else cell for cell in old)
     if not any(cell is new for cell in closure):
@@ -96,7 +96,7 @@ class _Rewriter(ast.NodeTransformer):
     def __init__(self, self_name: str, norms: frozenset[str]) -> None:
         self.self_name = self_name
         self.norms = norms
-        self.done: list[str] = []
+        self.done: set[str] = set()
 
     def visit_FunctionDef(self, node: ast.AST) -> ast.AST:
         return node  # an inner scope may give the names other meanings
@@ -159,7 +159,7 @@ class _Rewriter(ast.NodeTransformer):
         )
 
     def _fused(self, call: Any, total: Any, return_sum: bool) -> ast.expr:
-        self.done.append(call.func.attr)
+        self.done.add(call.func.attr)
         helper = ast.Attribute(ast.Name(self.self_name, ast.Load()), HELPER, ast.Load())
         arguments = [call.func, total.left, total.right, ast.Constant(return_sum)]
         return ast.copy_location(ast.Call(helper, arguments, []), total)
