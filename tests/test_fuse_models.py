@@ -105,7 +105,8 @@ def test_timm(device, name, norms, adds):
     model = timm.create_model(name).eval().requires_grad_(False).to(device)
     inputs = {"x": torch.randn(1, 3, 224, 224, device=device)}
     fused = fused_norm.fuse(copy.deepcopy(model))
-    with fused_calls(norms):
+    # TF32 convolutions would turn a last bit's difference into a thousand times as much.
+    with fused_calls(norms), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert_agree([fused(**inputs)], model(**inputs))
 
 
