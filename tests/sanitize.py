@@ -17,19 +17,28 @@ import fused_norm
 from fused_norm import Quantize
 
 
-def run_row_kernels(dtype, width, rows=3):
+def run_row_kernels(dtype, width, plan, rows=3):
+    with forced_plan(**plan):
+        call_row_operators(dtype, width, plan, rows)
+
+
+def call_row_operators(dtype, width, plan, rows):
     x, s, w, b = operands((rows, width), dtype, "cuda").values()
     x[1] += 100
     fused_norm.skip_layer_norm(x, s, w, b, return_sum=True)
     fused_norm.skip_rms_norm_(x, s, w, input_bias=b, return_stats=True)
+    fused_norm.softmax(x, mask=s > 0)
+    fused_norm.log_softmax(x, bias=w, mask=b > 0, is_causal=True)
+    if plan.get("access") == "aligned":
+        fused_norm.layer_norm(x, width, w.float(), b.float())
+    if plan.get("access") == "shifted" and plan["vectors"] != 4:
+        return
     fused_norm.skip_layer_norm(x, s, w, b, input_scale=w, gate=s, gate_first=True)
     fused_norm.skip_rms_norm(x, s, w, quantize=Quantize(torch.float8_e4m3fn))
     fused_norm.rms_norm(x, width, gate=s, quantize=Quantize(torch.int8, x[:, :1].float()))
-    if whole := width // 128 * 128:
+    if (whole := width // 128 * 128) and "across" not in plan:
         grouped = Quantize(torch.int8, group_size=128)
         fused_norm.rms_norm(x[:, :whole].clone(), whole, quantize=grouped)
-    fused_norm.softmax(x, mask=s > 0)
-    fused_norm.log_softmax(x, bias=w, mask=b > 0, is_causal=True)
 
 
 def rows(in_clusters):
@@ -38,18 +47,18 @@ def rows(in_clusters):
             continue
         # Whole clusters of full blocks would take racecheck minutes.
         width = min(widths[-1], 5000)
-        with forced_plan(**plan):
-            run_row_kernels(torch.bfloat16, width if plan.get("access") == "aligned" else width - 3)
+        width -= 0 if plan.get("access") == "aligned" else 3
+        run_row_kernels(torch.bfloat16, width, plan)
         print(plan, flush=True)
 
 
 def unusual_rows():
-    with forced_plan(staged=True, vectors=4):
-        run_row_kernels(torch.bfloat16, 111, rows=37)
-        run_row_kernels(torch.float32, 101, rows=37)
+    staged = {"staged": True, "access": "shifted", "vectors": 4}
+    run_row_kernels(torch.bfloat16, 111, staged, rows=37)
+    run_row_kernels(torch.float32, 101, staged, rows=37)
     for width in (1, 30, 1001, 4097):
-        run_row_kernels(torch.float32, width)
-    run_row_kernels(torch.float64, 1001)
+        run_row_kernels(torch.float32, width, {})
+    run_row_kernels(torch.float64, 1001, {})
     with forced_plan(vectors=8, cluster=2):
         fused_norm.softmax(torch.randn(2, 5001, device="cuda"))
     fused_norm.softmax(torch.randn(200, 2001, device="cuda"), 0)

@@ -24,18 +24,26 @@ from fused_norm import _C, Quantize
 TIERS = [
     *(
         ({"access": access, "vectors": vectors, "cluster": cluster}, widths)
-        for access in ("aligned", "shifted", "mixed")
-        for vectors in (1, 2, 4)
+        for access, counts in [
+            ("aligned", (1, 2, 4)),
+            ("shifted", (1, 2, 4)),
+            ("elements", (1,)),
+            ("mixed", (1, 4)),
+        ]
+        for vectors in counts
         for cluster, widths in [
             (1, [8, 24, 120, 256, 1032, 3072]),
             (3, [8, 5000]),
             (16, [32768 * vectors - 8]),
         ]
     ),
-    *(
-        ({"access": access, "vectors": 3}, [8, 72, 384])
-        for access in ("aligned", "shifted", "mixed")
-    ),
+    ({"access": "aligned", "vectors": 3}, [8, 72, 384]),
+    ({"access": "mixed", "vectors": 8, "cluster": 16}, [5000, 262144]),
+    ({"across": 8, "block": 512}, [8, 72, 1024, 1032, 11000]),
+    ({"across": 32, "block": 512}, [8, 152, 256, 4096]),
+    ({"across": 128}, [8, 24, 136]),
+    ({"across": 16, "streaming": True, "cluster": 1}, [8, 256, 1800]),
+    ({"across": 8, "streaming": True, "cluster": 4}, [14344]),
     ({"streaming": True, "block": 32, "cluster": 1}, [8, 120, 512, 3592]),
     ({"streaming": True, "block": 128, "cluster": 1}, [1032, 14344]),
     ({"streaming": True, "block": 64, "cluster": 4}, [8, 28680]),
@@ -80,12 +88,14 @@ def test_every_tier_gives_the_same_softmax(cuda, dtype, plan, widths):
 
 @pytest.mark.parametrize(("plan", "widths"), TIERS, ids=[str(list(p.values())) for p, _ in TIERS])
 def test_every_tier_gives_the_same_serving_fusions(cuda, dtype, plan, widths):
-    if plan.get("access") == "shifted":
-        pytest.skip("the mixed kernels serve such rows")
+    if plan.get("access") == "shifted" and plan["vectors"] != 4:
+        pytest.skip("not compiled")
     for width in widths:
         whole_groups = max(width // 128, 1) * 128
         ragged = width - (0 if plan.get("access") == "aligned" else 3)
         for size, calls in ((ragged, serving_calls), (whole_groups, grouped_calls)):
+            if calls is grouped_calls and "across" in plan:
+                continue  # a group must lie within a warp
             for call in calls(*operands((5, size), dtype, cuda).values()):
                 expected = call()
                 with forced_plan(**plan):
@@ -98,6 +108,7 @@ def serving_calls(x, s, w, b):
     return [
         lambda: check_codes("rms", x, weight=w, quantize=static),
         lambda: check_codes("rms", x, s, weight=w, quantize=Quantize(CODES[0])),
+        lambda: check_codes("layer", x, s, weight=w, bias=b, strict=True, quantize=static),
         lambda: check_codes("layer", x, s, gate=gate, quantize=Quantize(CODES[2])),
         lambda: [check("rms", x, weight=w, gate=gate)],
         lambda: [check("rms", x, weight=w, gate=gate, gate_first=True)],
@@ -111,6 +122,33 @@ def grouped_calls(x, s, w, b):
         lambda: check_codes("rms", x, weight=w, quantize=Quantize(CODES[2], group_size=32)),
         lambda: check_codes("layer", x, bias=b, quantize=Quantize(CODES[1], group_size=64)),
     ]
+
+
+@pytest.mark.parametrize(
+    ("plan", "widths"), [tier for tier in TIERS if tier[0].get("access") == "aligned"], ids=str
+)
+def test_float32_parameters_beside_half_precision(cuda, dtype, kind, plan, widths):
+    for width in widths:
+        tensors = operands((5, width), dtype, cuda, kind)
+        tensors |= {k: torch.randn(width, device=cuda) for k in ("weight", "bias") if k in tensors}
+        for options in ({}, {"weight_offset": 1.0, "gate": tensors["skip"]}):
+            with forced_plan(streaming=True):
+                expected = run(kind, **tensors | options)
+            with forced_plan(**plan):
+                assert_same_bits(check(kind, **tensors | options), expected)
+                assert _C.last_plan().access == _C.Access.aligned
+
+
+@pytest.mark.parametrize("width", [3, 21, 150, 768, 5000, 20001])
+@pytest.mark.parametrize("rows", [8, 37, 301])
+def test_rows_across_memory(cuda, dtype, rows, width):
+    x, s, w, b = operands((2, rows, width), dtype, cuda).values()
+    x[0, 1] += 50  # measured twice, while its neighbours are not
+    turned_x, turned_s = (t.mT.contiguous().mT for t in (x, s))
+    expected = run("layer", x, s, weight=w, bias=b), check_softmax(x, mask=s > 0)
+    assert_same_bits(check("layer", turned_x, turned_s, weight=w, bias=b), expected[0])
+    assert_same_bits(check_softmax(turned_x.mT, dim=1, mask=turned_s.mT > 0).mT, expected[1])
+    assert _C.last_plan().across
 
 
 @pytest.mark.parametrize("width", [140000, 262144, 200003])
@@ -165,6 +203,8 @@ def magnitudes(bits):
     access=_C.Access.aligned,
     element_size=4,
     streams=1,
+    across=False,
+    heavy=False,
     multiprocessors=16,
     max_cluster=2,
 )
@@ -174,6 +214,8 @@ def magnitudes(bits):
     access=st.sampled_from(list(_C.Access.__members__.values())),
     element_size=st.sampled_from([2, 4]),
     streams=st.sampled_from([1, 2]),
+    across=st.booleans(),
+    heavy=st.booleans(),
     multiprocessors=st.sampled_from([16, 40, 108, 132]),
     max_cluster=st.sampled_from([1, 2, 8, 16]),
 )
@@ -184,8 +226,9 @@ def test_every_problem_has_a_plan_that_covers_it(width, access, element_size, ma
     assert int(plan.access) >= int(access)
     assert plan.cluster <= max_cluster
     assert plan.threads * plan.rows_per_block in range(32, 1025, 32)
-    assert plan.threads >= plan.vectors
-    assert plan.rows_per_block == 1 or (plan.threads <= 32 and plan.cluster == 1)
+    if not plan.across:
+        assert plan.threads >= plan.vectors
+        assert plan.rows_per_block == 1 or (plan.threads <= 32 and plan.cluster == 1)
     length = 16 // element_size if int(plan.access) <= int(_C.Access.shifted) else 4
     assert plan.streaming or plan.cluster * plan.threads * plan.vectors * length >= width
 
@@ -201,7 +244,7 @@ def test_every_problem_has_a_plan_that_covers_it(width, access, element_size, ma
 )
 def test_every_product_has_a_plan(n, k, log_prob, **rest):
     kind = _C.plan_gemm(n=n, k=k, log_prob=log_prob, **rest).kind.name
-    assert (kind == "sweep") == log_prob
+    assert kind in (("workspace", "sweep") if log_prob else ("workspace", "once", "twice"))
     assert kind != "workspace" or n > 2048 or k > 128
     if k <= 128 and rest["m"] >= 16384 and not log_prob:
         assert kind in ("once", "twice")

@@ -40,6 +40,7 @@ struct NormFields {
   // Slots below this are read once per row, so fetching them early pays.
   static constexpr int kStreamedInputs = 2;
   static constexpr int kOutputs = 2;  // from kResult on
+  static constexpr Features kParameters{bits_of(kWeight, kBias)};
 
   // The groups that every Row can measure as it stores them.
   static constexpr bool is_group_size(int64_t size) {
@@ -85,14 +86,14 @@ struct NormForms<false> : NormFields {
 template <>
 struct NormForms<true> : NormFields {
   static constexpr bool kHeavy = true;  // see RowProblem::heavy
-  // Quantised RMSNorm, alone and after an add; gated RMSNorm; adaLN; anything.
+  // Either norm quantised; gated RMSNorm; adaLN; anything.
   static constexpr Form kRms = NormForms<false>::kRms;
-  static constexpr Form kQuantized = kRms.with(kScale).open(kScalePerRow, kScalePerGroup);
+  static constexpr Form kLayer = NormForms<false>::kLayer;
   static constexpr Form kForms[] = {
-      kQuantized,
-      kQuantized.with(kSkip),
+      kRms.with(kScale).open(kScalePerRow, kScalePerGroup, kSkip, kStrict),
+      kLayer.with(kScale).open(kScalePerRow, kScalePerGroup, kSkip, kStrict),
       kRms.with(kGate).open(kGateFirst).without(kSum),
-      NormForms<false>::kLayer.with(kSkip, kInputScale).open(kOffsetsWeight, kRoundsBeforeWeight),
+      kLayer.with(kSkip, kInputScale).open(kOffsetsWeight, kRoundsBeforeWeight, kStrict),
       {bits_of(kInput, kResult), bits_of(kInput, kResult)},
   };
 };
@@ -110,18 +111,20 @@ struct BasicNorm : NormForms<kServing> {
     const Real scale = io.has(kScalesSkip) ? this->skip_scale.template as<Real>() : 1;
     const auto input = io.request(kInput);
     const auto skip = io.request(kSkip);
+    const auto input_bias = io.request_ahead(kInputBias);
+    const auto input_scale = io.request_ahead(kInputScale);
     if (io.has(kStrict)) {
       Tile sum = io.read(input);
-      if (io.has(kInputBias)) sum = sum + io.read(io.request_shared(kInputBias));
-      if (kServing && io.has(kInputScale)) sum = sum * io.read(io.request_shared(kInputScale));
+      if (io.has(kInputBias)) sum = sum + io.read(io.claim(input_bias));
+      if (kServing && io.has(kInputScale)) sum = sum * io.read(io.claim(input_scale));
       return io.has(kSkip) ? sum + io.read(skip) * Tile(scale) : sum;
     }
     auto sum = io.stored(input);
     if (io.has(kInputBias)) {
-      sum = io.add(sum, io.stored(io.request_shared(kInputBias)), this->biased_dtype);
+      sum = io.add(sum, io.stored(io.claim(input_bias)), this->biased_dtype);
     }
     if (kServing && io.has(kInputScale)) {
-      sum = io.multiply(sum, io.read(io.request_shared(kInputScale)), this->scaled_dtype);
+      sum = io.multiply(sum, io.read(io.claim(input_scale)), this->scaled_dtype);
     }
     if (io.has(kSkip)) {
       auto addend = io.stored(skip);
@@ -137,28 +140,31 @@ struct BasicNorm : NormForms<kServing> {
     if (io.has(kSum)) io.write(kSum, sum);
   }
 
-  // From what `load` gave to what the row holds.
-  template <class Io, class Tile = typename Io::Tile>
-  FN_KERNEL Tile prepare(const Io& io, const Tile& sum) const {
-    if constexpr (kServing) {
-      if (io.has(kGate) && io.has(kGateFirst)) return sum * Io::silu(io.read(io.request(kGate)));
-    }
-    return sum;
-  }
-
-  // What the store will read, asked for as early as the Io can afford.
-  template <class Request>
+  // What is read after `load`, asked for as early as the Io can afford.
+  template <class Parameter, class Request>
   struct Affine {
-    Request weight;
-    Request bias;
+    Parameter weight;
+    Parameter bias;
     Request gate;
   };
   template <class Io>
   FN_KERNEL auto request_for_store(const Io& io) const {
-    Affine<decltype(io.request_ahead(kWeight))> affine{io.request_ahead(kWeight),
-                                                       io.request_ahead(kBias)};
-    if (gates_last(io)) affine.gate = io.request_ahead(kGate);
+    Affine<decltype(io.request_parameter(kWeight)), decltype(io.request_ahead(kGate))> affine{
+        io.request_parameter(kWeight), io.request_parameter(kBias)};
+    if constexpr (kServing) {
+      affine.gate = io.request_ahead(kGate);
+      if (io.has(kGate)) io.expect(kGate);
+    }
     return affine;
+  }
+
+  // From what `load` gave to what the row holds.
+  template <class Io, class Tile, class Ahead>
+  FN_KERNEL Tile prepare(const Io& io, const Tile& sum, const Ahead& affine) const {
+    if constexpr (kServing) {
+      if (io.has(kGate) && io.has(kGateFirst)) return sum * gate(io, affine);
+    }
+    return sum;
   }
 
   template <class Row>
@@ -197,26 +203,27 @@ struct BasicNorm : NormForms<kServing> {
   }
 
  private:
-  template <class Io>
-  static FN_KERNEL bool gates_last(const Io& io) {
-    return kServing && io.has(kGate) && !io.has(kGateFirst);
+  template <class Io, class Ahead>
+  static FN_KERNEL auto gate(const Io& io, const Ahead& affine) {
+    return Io::silu(io.read(io.claim(affine.gate)));
   }
 
   // From normalised values to the result's.
-  template <class Io, class Tile, class Request>
-  FN_KERNEL Tile weigh(const Io& io, Tile y, const Affine<Request>& affine) const {
+  template <class Io, class Tile, class Ahead>
+  FN_KERNEL Tile weigh(const Io& io, Tile y, const Ahead& affine) const {
     if (io.has(kRoundsBeforeWeight)) y = io.round(y, this->rounded_dtype);
     if (io.has(kWeight)) {
-      Tile weight = io.read(io.claim(affine.weight));
-      // RMSNorm's forms leave the offset open, and a branch would cost them more than the add.
-      if (!io.has(kCentered) || io.has(kOffsetsWeight)) {
-        weight = weight + Tile(this->weight_offset.template as<typename Io::Real>());
-      }
-      y = y * weight;
+      y = io.with_parameter(affine.weight, [&](Tile weight) {
+        // RMSNorm's forms leave the offset open, and a branch would cost them more than the add.
+        if (!io.has(kCentered) || io.has(kOffsetsWeight)) {
+          weight = weight + Tile(this->weight_offset.template as<typename Io::Real>());
+        }
+        return y * weight;
+      });
     }
-    if (io.has(kBias)) y = y + io.read(io.claim(affine.bias));
+    if (io.has(kBias)) y = io.with_parameter(affine.bias, [&](const Tile& b) { return y + b; });
     if constexpr (kServing) {
-      if (gates_last(io)) y = y * Io::silu(io.read(io.claim(affine.gate)));
+      if (io.has(kGate) && !io.has(kGateFirst)) y = y * gate(io, affine);
     }
     return y;
   }

@@ -28,6 +28,9 @@ struct Features {
   constexpr void set(int feature, bool on = true) { bits |= static_cast<uint32_t>(on) << feature; }
 };
 
+// Set when an operation's `kParameters` are float32 beside rows of half precision.
+inline constexpr int kWideParameters = 31;
+
 template <class... Feature>
 constexpr uint32_t bits_of(Feature... feature) {
   return ((1U << feature) | ... | 0U);

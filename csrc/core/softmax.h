@@ -34,11 +34,12 @@ FN_KERNEL Real log_sum_exp(Real maximum, Real sum) {
 // The parts of a row operation that one without affine parameters or a second output leaves out.
 struct BareRowOperation {
   static constexpr bool kHeavy = false;
+  static constexpr Features kParameters{};
 
   template <class Io>
   FN_KERNEL void loaded(const Io&, const typename Io::Tile&) const {}
   template <class Io, class Tile>
-  FN_KERNEL Tile prepare(const Io&, const Tile& tile) const {
+  FN_KERNEL Tile prepare(const Io&, const Tile& tile, int) const {
     return tile;
   }
   template <class Io>

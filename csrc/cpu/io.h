@@ -49,7 +49,13 @@ struct IoBase : StepwiseArithmetic<Derived> {
   static int request(int slot) { return slot; }
   static int request_shared(int slot) { return slot; }
   static int request_ahead(int slot) { return slot; }
+  static int request_parameter(int slot) { return slot; }
   static int claim(int slot) { return slot; }
+  static void expect(int) {}
+  template <class Use>
+  Tile with_parameter(int slot, Use use) const {
+    return use(static_cast<const Derived&>(*this).read(slot));
+  }
 
   // While one row is stored, memory would otherwise have no reads under way.
   void prefetch_next_row(int slot) const {

@@ -57,7 +57,7 @@ class Row {
     return accumulate<Reduction>([&](const Io& io) {
       const Tile loaded = op_.load(io);
       op_.loaded(io, loaded);
-      const Tile tile = op_.prepare(io, loaded);
+      const Tile tile = op_.prepare(io, loaded, op_.request_for_store(io));
       tile.store(cache_ + io.first);
       return map(tile);
     });
@@ -132,7 +132,7 @@ class Row {
   Features features() const { return kForm.fold(op_.rows.features); }
   Tile from_cache(const Io& io) const { return Tile::loadu(cache_ + io.first); }
   Tile values(const Io& io, const Tile& loaded) const {
-    return op_.prepare(io, loaded) * Tile(scale_) - Tile(pivot_);
+    return op_.prepare(io, loaded, op_.request_for_store(io)) * Tile(scale_) - Tile(pivot_);
   }
 
   template <class Visit>

@@ -9,6 +9,7 @@
 #include "cuda/mask.cuh"
 #include "cuda/ptx.cuh"
 #include "cuda/tile.cuh"
+#include "plan/row_variants.h"
 
 namespace fused_norm::cuda {
 
@@ -51,6 +52,15 @@ struct IoBase : StepwiseArithmetic<Derived> {
     } else {
       return self().fetch(request, ptx::Route::kCached);
     }
+  }
+
+  // A hint that an operand which no cache holds will be claimed.
+  FN_KERNEL void expect(int) const {}
+
+  FN_KERNEL auto request_parameter(int slot) const { return request_ahead(slot); }
+  template <class Request, class Use>
+  FN_KERNEL Tile with_parameter(const Request& request, Use use) const {
+    return use(self().read(claim(request)));
   }
 
   static FN_KERNEL Tile exp(const Tile& x) {
@@ -112,6 +122,35 @@ struct IoBase : StepwiseArithmetic<Derived> {
     decltype(self().fetch(slot, route)) raw;
     if (has(slot)) raw = self().fetch(slot, route);
     return raw;
+  }
+};
+
+// Every operand is contiguous and of type T.
+template <class Derived, class T, int kVectors, int kLength>
+struct ContiguousIo : IoBase<Derived, float, kVectors, kLength> {
+  using Tile = typename ContiguousIo::IoBase::Tile;
+  static constexpr int kElementSize = sizeof(T);
+
+  using ContiguousIo::IoBase::IoBase;
+
+  FN_KERNEL Tile round(const Tile& tile, DType) const { return Packing<T>::round(tile); }
+
+  // Offsets are in bytes from the span's start.
+  FN_KERNEL int bytes() const { return this->span.count * sizeof(T); }
+  FN_KERNEL int offset(int k) const { return this->span.vector(k) * (kLength * kElementSize); }
+  // Of this lane's first vector.
+  FN_KERNEL std::byte* address(int slot) const {
+    return this->rows.address(slot, this->span.row, this->span.first * sizeof(T) + offset(0));
+  }
+
+  // Something that is not zero and depends on every address, to have them computed early.
+  FN_KERNEL uintptr_t addresses() const {
+    uintptr_t all = 0;
+#pragma unroll
+    for (int slot = 0; slot < kFirstStatistic; ++slot) {
+      if (this->has(slot)) all |= reinterpret_cast<uintptr_t>(address(slot));
+    }
+    return all;
   }
 };
 

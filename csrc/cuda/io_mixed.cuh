@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/io_base.cuh"
-#include "plan/row_plan.h"
 
 namespace fused_norm::cuda {
 
@@ -11,6 +10,7 @@ namespace fused_norm::cuda {
 template <int kVectors>
 struct MixedIo : IoBase<MixedIo<kVectors>, float, kVectors, kMixedVectorLength> {
   using Tile = typename MixedIo::IoBase::Tile;
+  static constexpr Access kAccess = Access::kMixed;
   static constexpr int kLength = kMixedVectorLength;
 
   using MixedIo::IoBase::IoBase;
@@ -18,10 +18,11 @@ struct MixedIo : IoBase<MixedIo<kVectors>, float, kVectors, kMixedVectorLength> 
   struct Raw {
     alignas(16) uint32_t words[kVectors][kLength];  // half-precision vectors fill the first two
     int slot;
+    bool apart;  // each element has a word still: to pair them sooner would be to wait for them
   };
 
   FN_KERNEL Raw fetch(int slot, ptx::Route) const {
-    Raw raw{{}, slot};
+    Raw raw{{}, slot, false};
     if (this->rows.dtype(slot) == DType::kFloat32) {
       fetch_as<uint32_t>(slot, raw);
     } else {
@@ -30,7 +31,14 @@ struct MixedIo : IoBase<MixedIo<kVectors>, float, kVectors, kMixedVectorLength> 
     return raw;
   }
 
-  FN_KERNEL Tile read(const Raw& raw) const {
+  FN_KERNEL Tile read(Raw raw) const {
+    if (raw.apart) {
+#pragma unroll
+      for (uint32_t* w : raw.words) {
+        w[0] = __byte_perm(w[0], w[1], 0x5410);
+        w[1] = __byte_perm(w[2], w[3], 0x5410);
+      }
+    }
     Tile tile;
     visit_narrow(this->rows.dtype(raw.slot), [&]<class T>(T) {
       constexpr int kPerWord = Packing<T>::kPerWord;
@@ -63,8 +71,8 @@ struct MixedIo : IoBase<MixedIo<kVectors>, float, kVectors, kMixedVectorLength> 
   }
 
  private:
-  // Calls whole(k, address) for each vector that exists or, failing alignment,
-  // single(k, i, address) for each element.
+  // Calls whole(k, address, exists) for each vector or, failing alignment,
+  // single(k, i, address, exists) for each element.
   template <class Element, class Whole, class Single>
   FN_KERNEL void for_each_piece(int slot, Whole whole, Single single) const {
     const Span& span = this->span;
@@ -75,36 +83,37 @@ struct MixedIo : IoBase<MixedIo<kVectors>, float, kVectors, kMixedVectorLength> 
         span.count % kLength == 0) {
 #pragma unroll
       for (int k = 0; k < kVectors; ++k) {
-        if (span.vector(k) * kLength < span.count) whole(k, start + span.vector(k) * kBytes);
+        whole(k, start + span.vector(k) * kBytes, span.vector(k) * kLength < span.count);
       }
     } else {
+      const int first = ptx::pinned(span.vector(0)) * kLength;
+      const int64_t to_next_vector = (span.lanes - 1) * kLength * step;
+      std::byte* address = start + first * step;
 #pragma unroll
-      for (int k = 0; k < kVectors; ++k) {
-        const int column = ptx::pinned(span.vector(k)) * kLength;
-        std::byte* address = start + column * step;
+      for (int k = 0; k < kVectors; ++k, address += to_next_vector) {
+        const int left = span.count - first - k * span.lanes * kLength;
 #pragma unroll
-        for (int i = 0; i < kLength; ++i, address += step) {
-          if (i < span.count - column) single(k, i, reinterpret_cast<Element*>(address));
-        }
+        for (int i = 0; i < kLength; ++i, address += step) single(k, i, address, i < left);
       }
     }
   }
 
   template <class Element>
   FN_KERNEL void fetch_as(int slot, Raw& raw) const {
-    constexpr int kPerWord = 4 / sizeof(Element);
     for_each_piece<Element>(
         slot,
-        [&](int k, const std::byte* address) {
-          if constexpr (kPerWord == 1) {
-            reinterpret_cast<uint4&>(raw.words[k]) = ptx::load16(address);
+        [&](int k, const std::byte* address, bool exists) {
+          if constexpr (sizeof(Element) == 4) {
+            reinterpret_cast<uint4&>(raw.words[k]) = ptx::load16(address, exists);
           } else {
-            reinterpret_cast<uint2&>(raw.words[k]) =
-                __ldca(reinterpret_cast<const uint2*>(address));
+            const auto words = ptx::load<uint64_t>(address, exists);
+            raw.words[k][0] = static_cast<uint32_t>(words);
+            raw.words[k][1] = static_cast<uint32_t>(words >> 32);
           }
         },
-        [&](int k, int i, const Element* address) {
-          raw.words[k][i / kPerWord] |= uint32_t{__ldca(address)} << (i % kPerWord * 16);
+        [&](int k, int i, const std::byte* address, bool exists) {
+          raw.words[k][i] = ptx::load_element<sizeof(Element)>(address, exists);
+          raw.apart = sizeof(Element) == 2;
         });
   }
 
@@ -113,22 +122,25 @@ struct MixedIo : IoBase<MixedIo<kVectors>, float, kVectors, kMixedVectorLength> 
     constexpr int kPerWord = 4 / sizeof(Element);
     for_each_piece<Element>(
         slot,
-        [&](int k, std::byte* address) {
+        [&](int k, std::byte* address, bool exists) {
           const uint32_t* w = raw.words[k];
           if constexpr (kPerWord == 1) {
-            ptx::store16(address, {w[0], w[1], w[2], w[3]});
+            ptx::store16(address, {w[0], w[1], w[2], w[3]}, exists);
           } else {
-            *reinterpret_cast<uint2*>(address) = {w[0], w[1]};
+            ptx::store(address, uint64_t{w[1]} << 32 | w[0], exists);
           }
         },
-        [&](int k, int i, Element* address) {
-          *address = static_cast<Element>(raw.words[k][i / kPerWord] >> (i % kPerWord * 16));
+        [&](int k, int i, std::byte* address, bool exists) {
+          const uint32_t word = raw.words[k][i / kPerWord] >> (i % kPerWord * 16);
+          ptx::store(address, static_cast<Element>(word), exists);
         });
   }
 };
 
 // float64 arithmetic, element by element. Narrowing goes through float32, as PyTorch's does.
 struct DoubleIo : IoBase<DoubleIo, double, 1, kMixedVectorLength> {
+  static constexpr Access kAccess = Access::kDouble;
+
   using IoBase::IoBase;
 
   FN_KERNEL Tile fetch(int slot, ptx::Route) const {

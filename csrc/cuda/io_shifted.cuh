@@ -11,6 +11,7 @@ namespace fused_norm::cuda {
 template <class T, int kVectors>
 struct ShiftedIo : UniformIo<ShiftedIo<T, kVectors>, T, kVectors> {
   using Tile = typename ShiftedIo::UniformIo::Tile;
+  static constexpr Access kAccess = Access::kShifted;
 
   using ShiftedIo::UniformIo::UniformIo;
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/io_base.cuh"
-#include "plan/row_plan.h"
 
 namespace fused_norm::cuda {
 
@@ -22,18 +21,17 @@ struct Words {
 };
 
 template <class Derived, class T, int kVectors>
-struct UniformIo : IoBase<Derived, float, kVectors, kVectorBytes / sizeof(T)> {
-  using Tile = typename UniformIo::IoBase::Tile;
+struct UniformIo : ContiguousIo<Derived, T, kVectors, kVectorBytes / sizeof(T)> {
+  using Tile = typename UniformIo::ContiguousIo::Tile;
   static constexpr int kPerWord = Packing<T>::kPerWord;
-  static constexpr int kElementSize = sizeof(T);
 
-  using UniformIo::IoBase::IoBase;
+  using UniformIo::ContiguousIo::ContiguousIo;
+  using UniformIo::ContiguousIo::offset;
 
   template <class Request>
   FN_KERNEL Tile read(const Request& request) const {
     return widen(static_cast<const Derived&>(*this).stored(request));
   }
-  FN_KERNEL Tile round(const Tile& tile, DType) const { return Packing<T>::round(tile); }
 
   FN_KERNEL Words<kVectors> add(Words<kVectors> a, const Words<kVectors>& b, DType) const {
 #pragma unroll
@@ -44,29 +42,19 @@ struct UniformIo : IoBase<Derived, float, kVectors, kVectorBytes / sizeof(T)> {
     return pack(widen(a) * b);
   }
 
-  // Offsets are in bytes from the span's start.
-  FN_KERNEL int bytes() const {
-    return this->span.count * sizeof(T);
-  }
-  FN_KERNEL int offset(int k) const {
-    return this->span.vector(k) * kVectorBytes;
-  }
+  // In bytes, between a lane's vectors.
   FN_KERNEL int stride() const {
     return this->span.lanes * kVectorBytes;
   }
-  // Of this lane's first vector.
-  FN_KERNEL std::byte* address(int slot) const {
-    return this->rows.address(slot, this->span.row, this->span.first * sizeof(T) + offset(0));
-  }
 
-  // Something that is not zero and depends on every address, to have them computed early.
-  FN_KERNEL uintptr_t addresses() const {
-    uintptr_t all = 0;
+  FN_KERNEL void expect(int slot) const {
+    if constexpr (kVectors > 1) {
+      const std::byte* mine = this->address(slot);
 #pragma unroll
-    for (int slot = 0; slot < kFirstStatistic; ++slot) {
-      if (this->has(slot)) all |= reinterpret_cast<uintptr_t>(address(slot));
+      for (int k = 0; k < kVectors; ++k) {
+        if (offset(k) < this->bytes()) ptx::prefetch_to_l2(mine + k * stride());
+      }
     }
-    return all;
   }
 
   // The vectors that end by offset `limit`; zeros for the others.
@@ -104,6 +92,7 @@ struct UniformIo : IoBase<Derived, float, kVectors, kVectorBytes / sizeof(T)> {
 template <class T, int kVectors>
 struct AlignedIo : UniformIo<AlignedIo<T, kVectors>, T, kVectors> {
   using Tile = typename AlignedIo::UniformIo::Tile;
+  static constexpr Access kAccess = Access::kAligned;
   static constexpr bool kWholeVectors = true;
 
   using AlignedIo::UniformIo::UniformIo;
@@ -116,6 +105,46 @@ struct AlignedIo : UniformIo<AlignedIo<T, kVectors>, T, kVectors> {
 
   FN_KERNEL void write(int slot, const Tile& tile) const {
     this->store_vectors(this->address(slot), this->bytes(), this->pack(tile));
+  }
+
+  // Parameters alone may have another dtype here; see kWideParameters.
+  FN_KERNEL auto request_parameter(int slot) const {
+    if constexpr (kVectors > 1) {
+      return slot;
+    } else {
+      Words<2> words;
+      if (this->has(slot)) {
+        words.set(0, wide() ? wide_vector(slot, 0) : fetch(slot, ptx::Route::kCached).get(0));
+        if (wide()) words.set(1, wide_vector(slot, 1));
+      }
+      return words;
+    }
+  }
+  template <class Request, class Use>
+  FN_KERNEL Tile with_parameter(const Request& request, Use use) const {
+    Words<2 * kVectors> words;
+    if constexpr (kVectors == 1) {
+      words = request;
+      if (!wide()) return use(this->widen({words.at[0], words.at[1], words.at[2], words.at[3]}));
+    } else {
+      if (!wide()) return use(this->widen(fetch(request, ptx::Route::kCached)));
+#pragma unroll
+      for (int i = 0; i < 2 * kVectors; ++i) words.set(i, wide_vector(request, i));
+    }
+    return use(Tile::generate([&](int i) { return __uint_as_float(words.at[i]); }));
+  }
+
+ private:
+  FN_KERNEL bool wide() const {
+    return sizeof(T) == 2 && this->has(kWideParameters);
+  }
+
+  // Two of them hold the columns of one vector of T.
+  FN_KERNEL uint4 wide_vector(int slot, int i) const {
+    const std::byte* mine =
+        this->rows.address(slot, this->span.row, this->span.first * 4 + 2 * this->offset(0));
+    return ptx::load16(mine + i / 2 * 2 * this->stride() + i % 2 * kVectorBytes,
+                       this->offset(i / 2) < this->bytes());
   }
 };
 

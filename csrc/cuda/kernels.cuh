@@ -1,6 +1,7 @@
-// Which variants of the row kernel exist.
+// Compiles the variants of the row kernel, and finds the one that a plan names.
 #pragma once
 
+#include "cuda/io_elements.cuh"
 #include "cuda/io_mixed.cuh"
 #include "cuda/io_shifted.cuh"
 #include "cuda/io_uniform.cuh"
@@ -10,45 +11,52 @@
 namespace fused_norm::cuda {
 
 // The kernel for the first form, from kForm on, that matches.
-template <class Op, template <class, class, Scope> class Holder, class Io, Scope kScope, int kForm>
-const void* entry_in_scope(Features features) {
+template <class Op, class Io, Variant kVariant, int kForm>
+const void* entry_for_form(Features features) {
   constexpr bool kGeneral = kForm == kGeneralForm<Op>;
-  if constexpr (!has_kernel(Io::kVectors, kScope)) {
+  constexpr Form form = Op::kForms[kForm];
+  if constexpr (!kGeneral) {
+    if (!form.matches(features)) return entry_for_form<Op, Io, kVariant, kForm + 1>(features);
+  }
+  using Row = std::conditional_t<kVariant.streaming, StreamedRow<Op, Io, kVariant.scope>,
+                                 ResidentRow<Op, Io, kVariant.scope>>;
+  return reinterpret_cast<const void*>(
+      &row_kernel<Op, Row, form.known, form.set, kVariant.registers(kGeneral)>);
+}
+
+template <class Op, class Io, Scope kScope, bool kStreaming = false>
+const void* entry_in_scope(Features features) {
+  constexpr Variant kVariant{Io::kAccess, Io::kLength,         Io::kVectors, kScope,
+                             kStreaming,  Op::kStreamedInputs, Op::kHeavy};
+  if constexpr (!kVariant.exists()) {
     return nullptr;
-  } else if constexpr (!kGeneral && !has_special_forms(Io::kWholeVectors, Io::kVectors, kScope)) {
-    return entry_in_scope<Op, Holder, Io, kScope, kGeneralForm<Op>>(features);
   } else {
-    constexpr Form form = Op::kForms[kForm];
-    if constexpr (!kGeneral) {
-      if (!form.matches(features))
-        return entry_in_scope<Op, Holder, Io, kScope, kForm + 1>(features);
-    }
-    using Row = Holder<Op, Io, kScope>;
-    constexpr int kRegisters =
-        register_limit(std::is_same_v<Row, StreamedRow<Op, Io, kScope>>, Io::kWholeVectors,
-                       Io::kVectors, kGeneral || Op::kHeavy);
-    return reinterpret_cast<const void*>(&row_kernel<Op, Row, form.known, form.set, kRegisters>);
+    return entry_for_form < Op, Io, kVariant,
+           kVariant.has_special_forms() ? 0 : kGeneralForm < Op >> (features);
   }
 }
 
-template <class Op, template <class, class, Scope> class Holder, class Io, int kForm>
+template <class Op, class Io, bool kStreaming = false>
 const void* entry(const RowPlan& plan, Features features) {
-  if (plan.scope() == Scope::kWarp)
-    return entry_in_scope<Op, Holder, Io, Scope::kWarp, kForm>(features);
-  if (plan.scope() == Scope::kBlock)
-    return entry_in_scope<Op, Holder, Io, Scope::kBlock, kForm>(features);
-  return entry_in_scope<Op, Holder, Io, Scope::kCluster, kForm>(features);
+  switch (plan.scope()) {
+    case Scope::kWarp:
+      return entry_in_scope<Op, Io, Scope::kWarp, kStreaming>(features);
+    case Scope::kBlock:
+      return entry_in_scope<Op, Io, Scope::kBlock, kStreaming>(features);
+    case Scope::kCluster:
+      return entry_in_scope<Op, Io, Scope::kCluster, kStreaming>(features);
+    default:
+      return entry_in_scope<Op, Io, Scope::kAcross, kStreaming>(features);
+  }
 }
 
-template <class Op, int kForm, template <class, int> class Io, class T>
+template <class Op, template <class, int> class Io, class T>
 const void* resident_entry(const RowPlan& plan, Features features) {
-  if (plan.vectors == 1) return entry<Op, ResidentRow, Io<T, 1>, kForm>(plan, features);
-  if (plan.vectors == 2) return entry<Op, ResidentRow, Io<T, 2>, kForm>(plan, features);
-  if (plan.vectors == 3) return entry<Op, ResidentRow, Io<T, 3>, kForm>(plan, features);
-  if constexpr (most_vectors(Io<T, 1>::kLength, Op::kStreamedInputs) == 8) {
-    if (plan.vectors == 8) return entry<Op, ResidentRow, Io<T, 8>, kForm>(plan, features);
-  }
-  return entry<Op, ResidentRow, Io<T, 4>, kForm>(plan, features);
+  if (plan.vectors == 1) return entry<Op, Io<T, 1>>(plan, features);
+  if (plan.vectors == 2) return entry<Op, Io<T, 2>>(plan, features);
+  if (plan.vectors == 3) return entry<Op, Io<T, 3>>(plan, features);
+  if (plan.vectors == 4) return entry<Op, Io<T, 4>>(plan, features);
+  return entry<Op, Io<T, 8>>(plan, features);
 }
 
 template <class, int kVectors>
@@ -59,21 +67,19 @@ const void* uniform_kernel(const RowPlan& plan, Features features) {
   using Half = std::conditional_t<kDType == DType::kFloat16, __half, __nv_bfloat16>;
   using T = std::conditional_t<kDType == DType::kFloat32, float, Half>;
   if constexpr (!Op::kHeavy) {
-    if (plan.slabs > 0) {
-      return entry_in_scope<Op, ResidentRow, StagingIo<T, kMaxVectorsPerThread>, Scope::kWarp, 0>(
-          features);
-    }
-    if (plan.access == Access::kShifted) return resident_entry<Op, 0, ShiftedIo, T>(plan, features);
+    if (plan.slabs > 0)
+      return entry_in_scope<Op, StagingIo<T, kUsualVectors>, Scope::kWarp>(features);
   }
-  return resident_entry<Op, 0, AlignedIo, T>(plan, features);
+  if (plan.access == Access::kElements) return entry<Op, ElementIo<T>>(plan, features);
+  if (plan.access == Access::kShifted) return resident_entry<Op, ShiftedIo, T>(plan, features);
+  return resident_entry<Op, AlignedIo, T>(plan, features);
 }
 
 template <class Op>
 const void* mixed_kernel(const RowPlan& plan) {
-  constexpr int kForm = kGeneralForm<Op>;
-  if (plan.access == Access::kDouble) return entry<Op, StreamedRow, DoubleIo, kForm>(plan, {});
-  if (plan.streaming) return entry<Op, StreamedRow, MixedIo<4>, kForm>(plan, {});
-  return resident_entry<Op, kForm, AnyMixedIo, void>(plan, {});
+  if (plan.access == Access::kDouble) return entry<Op, DoubleIo, true>(plan, {});
+  if (plan.streaming) return entry<Op, MixedIo<kUsualVectors>, true>(plan, {});
+  return resident_entry<Op, AnyMixedIo, void>(plan, {});
 }
 
 }  // namespace fused_norm::cuda

@@ -16,7 +16,6 @@ namespace fused_norm::cuda {
 namespace {
 
 constexpr int kMaxPortableCluster = 8;
-constexpr int kMaxCluster = 16;
 constexpr int kHopper = 90;
 
 void allow_large_clusters(const void* kernel) {
@@ -40,7 +39,7 @@ DeviceFacts query(int index) {
   // No cluster needs more of a multiprocessor than a full block of this kernel.
   RowPlan largest;
   largest.access = Access::kMixed;
-  largest.vectors = kMaxVectorsPerThread;
+  largest.vectors = kUsualVectors;
   largest.cluster = 2;
   const void* kernel = mixed_kernel<Norm>(largest);
   // The code decides, not the card: a Hopper can be running PTX that was compiled for an Ampere.
@@ -54,12 +53,12 @@ DeviceFacts query(int index) {
 
   allow_large_clusters(kernel);
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(kMaxCluster);
+  config.gridDim = dim3(kMaxBlocksPerRow);
   config.blockDim = dim3(kMaxThreadsPerBlock);
   int cluster = 0;
   check(cudaOccupancyMaxPotentialClusterSize(&cluster, kernel, &config));
-  facts.max_cluster =
-      static_cast<int>(std::bit_floor(static_cast<unsigned>(std::clamp(cluster, 1, kMaxCluster))));
+  facts.max_cluster = static_cast<int>(
+      std::bit_floor(static_cast<unsigned>(std::clamp(cluster, 1, kMaxBlocksPerRow))));
   return facts;
 }
 
@@ -113,9 +112,10 @@ void launch_rows(const void* kernel, const RowPlan& plan, const void* op, uint32
                  const DeviceFacts& device, cudaStream_t stream) {
   Tuning tuning{plan.prefetch_rows, plan.slab_bytes, plan.early_trigger};
   std::array<void*, 2> arguments{&tuning, const_cast<void*>(op)};
-  const LaunchShape shape{dim3(ceil_div(rows, plan.rows_per_block), plan.cluster),
-                          dim3(plan.threads, plan.rows_per_block), dim3(1, plan.cluster),
-                          plan.slab_bytes * plan.slabs};
+  const dim3 block = plan.across ? dim3(plan.rows_per_block, plan.threads)
+                                 : dim3(plan.threads, plan.rows_per_block);
+  const LaunchShape shape{dim3(ceil_div(rows, plan.rows_per_block), plan.cluster), block,
+                          dim3(1, plan.cluster), plan.slab_bytes * plan.slabs};
   launch(kernel, shape, arguments.data(), device, stream);
 }
 

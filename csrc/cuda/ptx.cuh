@@ -79,9 +79,18 @@ FN_KERNEL Word load(const std::byte* address, bool wanted) {
   } else {
     FN_LOAD("u64", "+l");
   }
-#undef FN_LOAD
   return word;
 }
+
+// An element of 2 or 4 bytes, in the low bits.
+template <int kBytes>
+FN_KERNEL uint32_t load_element(const std::byte* address, bool wanted) {
+  if constexpr (kBytes == 4) return load<uint32_t>(address, wanted);
+  uint32_t word = 0;
+  FN_LOAD("u16", "+r");
+  return word;
+}
+#undef FN_LOAD
 
 // 2^x to within 2 ulp; results below 2^-126 are zero.
 FN_KERNEL float exp2(float x) {
@@ -123,6 +132,10 @@ FN_KERNEL void store(std::byte* address, Word word, bool wanted, Route route = R
   }
 #undef FN_STORE_TO
 #undef FN_STORE
+}
+
+FN_KERNEL void prefetch_to_l2(const std::byte* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // `address` and `bytes` are multiples of 16.

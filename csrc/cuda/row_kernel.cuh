@@ -6,6 +6,7 @@
 #include "cuda/kernels.h"
 #include "cuda/slab.cuh"
 #include "cuda/team.cuh"
+#include "cuda/team_across.cuh"
 
 namespace fused_norm::cuda {
 
@@ -48,13 +49,14 @@ class RowBase {
  protected:
   static constexpr int kPerThread = Io::kVectors * Io::kLength;
 
-  // This warp's part of the team's columns, which begin at `first`; `left` columns remain there.
+  // This span's part of the team's columns, which begin at `first`; `left` columns remain there.
   FN_KERNEL Io io_at(int64_t first, int left) const {
-    const uint32_t before = Team::warp() * kWarpSize * kPerThread;
+    const uint32_t before = Team::span() * Team::lanes() * kPerThread;
     const int count = max(min(left - static_cast<int>(before), Team::lanes() * kPerThread), 0);
-    return Io(op_.rows, features_,
-              Span{position_, first + before, Team::has_row(op_.rows.count) ? count : 0,
-                   Team::lanes(), Team::lane(), kScope != Scope::kWarp});
+    return Io(
+        op_.rows, features_,
+        Span{position_, first + before, Team::has_row(op_.rows.count) ? count : 0, Team::lanes(),
+             Team::lane(), kScope == Scope::kBlock || kScope == Scope::kCluster});
   }
 
   const Op& op_;
@@ -78,7 +80,8 @@ class ResidentRow : public RowBase<Op, Io, kScope> {
       : Base(op, features, team),
         io_(this->io_at(0, static_cast<int>(op.rows.width))),
         tuning_(tuning) {
-    if (tuning.prefetch_rows >= 0 && threadIdx.x == 0) prefetch(Team::row() + tuning.prefetch_rows);
+    if (kScope != Scope::kAcross && tuning.prefetch_rows >= 0 && threadIdx.x == 0)
+      prefetch(Team::row() + tuning.prefetch_rows);
     // One vector a thread is the shape of launches that wait on latency. They get all they can
     // done while the previous kernel runs; the others, while their own loads are under way.
     if constexpr (Io::kVectors == 1) {
@@ -96,12 +99,12 @@ class ResidentRow : public RowBase<Op, Io, kScope> {
     tile_ = op.load(io_);
     if constexpr (Io::kVectors > 1) team.assemble();
     op.loaded(io_, tile_);
-    tile_ = op.prepare(io_, tile_);
+    tile_ = op.prepare(io_, tile_, ahead_);
   }
 
   template <class Reduction, class Map>
   FN_KERNEL Real reduce(Reduction, Map map) {
-    return this->team_.template merge_warps<Reduction>(reduce_span<Reduction>(io_, map(tile_)));
+    return this->team_.template reduce<Reduction>(io_, map(tile_));
   }
 
   template <class Reduction, class Map>
@@ -183,8 +186,7 @@ class StreamedRow : public RowBase<Op, Io, kScope> {
     int depth = 0;
     uint64_t done = 0;
     for_each_tile([&](const Io& io, const Tile& loaded) {
-      Real value = this->team_.template merge_warps<Reduction>(
-          reduce_span<Reduction>(io, map(values(io, loaded))));
+      Real value = this->team_.template reduce<Reduction>(io, map(values(io, loaded)));
       for (uint64_t carry = done++; carry % 2 == 1; carry /= 2) {
         value = Reduction::merge(pending[--depth], value);
       }
@@ -213,9 +215,9 @@ class StreamedRow : public RowBase<Op, Io, kScope> {
     Real largest = 0;
     for_each_tile([&](const Io& io, const Tile& loaded) {
       const Tile y = result(io, values(io, loaded), this->op_.request_for_store(io));
-      largest = Magnitude::merge(largest, reduce_span<Magnitude>(io, y));
+      largest = Magnitude::merge(largest, this->team_.template reduce<Magnitude>(io, y));
     });
-    return this->team_.template merge_warps<Magnitude>(largest);
+    return largest;
   }
 
   FN_KERNEL void rebase(Real scale, Real pivot) {
@@ -233,7 +235,8 @@ class StreamedRow : public RowBase<Op, Io, kScope> {
 
  private:
   FN_KERNEL Tile values(const Io& io, const Tile& loaded) const {
-    return this->op_.prepare(io, loaded) * Tile(scale_) - Tile(pivot_);
+    return this->op_.prepare(io, loaded, this->op_.request_for_store(io)) * Tile(scale_) -
+           Tile(pivot_);
   }
 
   template <class Visit>

@@ -8,7 +8,7 @@
 
 #include "cuda/ptx.cuh"
 #include "cuda/tile.cuh"
-#include "plan/row_plan.h"
+#include "plan/row_variants.h"
 
 namespace fused_norm::cuda {
 
@@ -49,14 +49,13 @@ FN_KERNEL Real reduce_vector(const typename Io::Tile& tile, int k, int valid) {
   return merge_pairwise<Reduction, kLeaves>(leaves);
 }
 
-// The reduction of the span that `io` covers, in each of its lanes.
+// Of each of a lane's vectors, and padded to a power of two.
 template <class Reduction, class Io, class Real = typename Io::Real>
-FN_KERNEL Real reduce_span(const Io& io, const typename Io::Tile& tile) {
+FN_KERNEL auto reduce_vectors(const Io& io, const typename Io::Tile& tile) {
   constexpr int kVectors = Io::kVectors;
-  constexpr int kBranches = kVectors == 3 ? 4 : kVectors;
   const Span& span = io.span;
-  Real partial[kBranches];
-  partial[kBranches - 1] = Reduction::identity;
+  Tile<Real, kVectors == 3 ? 4 : kVectors> branches(Reduction::identity);
+  Real* partial = branches.at;
   if (Io::kWholeVectors || span.count % Io::kLength == 0) {
 #pragma unroll
     for (int k = 0; k < kVectors; ++k) {
@@ -70,7 +69,16 @@ FN_KERNEL Real reduce_span(const Io& io, const typename Io::Tile& tile) {
       partial[k] = reduce_vector<Reduction, Io>(tile, k, count - io.column(k * Io::kLength));
     }
   }
+  return branches;
+}
 
+// The reduction of the span that `io` covers, in each of its lanes.
+template <class Reduction, class Io, class Real = typename Io::Real>
+FN_KERNEL Real reduce_span(const Io& io, const typename Io::Tile& tile) {
+  const Span& span = io.span;
+  auto branches = reduce_vectors<Reduction>(io, tile);
+  constexpr int kBranches = sizeof(branches) / sizeof(Real);
+  Real* partial = branches.at;
   // Lanes are lower in the tree than a lane's own vectors. To spare a butterfly for each vector,
   // the first levels also deal the vectors out: lane l goes on with vector l % kBranches.
 #pragma unroll
@@ -109,6 +117,22 @@ FN_KERNEL Tile<Real, Io::kVectors> reduce_groups(const Io& io, const typename Io
   return groups;
 }
 
+// The barriers on which a cluster's blocks await each other's values, used in turns.
+struct Arrivals {
+  uint64_t sets[2];
+
+  // A call of ptx::cluster_wait comes between this and the first exchange.
+  FN_KERNEL void open(bool first_thread) {
+    if (first_thread) {
+      ptx::mbarrier_init(&sets[0], 1);
+      ptx::mbarrier_init(&sets[1], 1);
+      ptx::publish_mbarriers();
+    }
+    __syncwarp();
+    ptx::cluster_arrive();
+  }
+};
+
 // Block x and thread y number the row. Thread x, and block y within a cluster, divide it.
 template <class Real, Scope kScope>
 class Team {
@@ -125,19 +149,11 @@ class Team {
   // exchange in between, which every warp entered only after reading that set.
   struct Shared {
     alignas(16) Real slots[2][kMaxWarps];
-    uint64_t arrived[2];
+    Arrivals arrivals;
   };
 
   FN_KERNEL explicit Team(Shared& shared) : shared_(shared) {
-    if constexpr (kInCluster) {
-      if (threadIdx.x == 0) {
-        ptx::mbarrier_init(&shared.arrived[0], 1);
-        ptx::mbarrier_init(&shared.arrived[1], 1);
-        ptx::publish_mbarriers();
-      }
-      __syncwarp();
-      ptx::cluster_arrive();
-    }
+    if constexpr (kInCluster) shared.arrivals.open(threadIdx.x == 0);
   }
 
   // Precedes the first reduction.
@@ -155,13 +171,19 @@ class Team {
   }
   static FN_KERNEL int lanes() { return kInWarp ? blockDim.x : kWarpSize; }
   static FN_KERNEL int lane() { return threadIdx.x % kWarpSize; }
-  static FN_KERNEL int warp() { return kInWarp ? 0 : thread() / kWarpSize; }
+  static FN_KERNEL int span() { return kInWarp ? 0 : thread() / kWarpSize; }
 
   // `condition` is the same throughout a row. Rows that share a warp shuffle together, so they
   // must also loop together.
   static FN_KERNEL bool any(bool condition) { return __any_sync(kAllLanes, condition); }
 
-  // From each warp's reduction of its span to the team's, in every thread.
+  // Over the tiles that the team's threads hold, in every one of them.
+  template <class Reduction, class Io>
+  FN_KERNEL Real reduce(const Io& io, const typename Io::Tile& tile) {
+    return merge_warps<Reduction>(reduce_span<Reduction>(io, tile));
+  }
+
+ private:
   template <class Reduction>
   FN_KERNEL Real merge_warps(Real value) {
     if constexpr (kInWarp) return value;
@@ -173,12 +195,12 @@ class Team {
     const int set = exchanges_ % 2;
     Real* slots = shared_.slots[set];
     if constexpr (kInCluster) {
-      uint64_t* arrived = &shared_.arrived[set];
+      uint64_t* arrived = &shared_.arrivals.sets[set];
       if (threadIdx.x == 0) ptx::mbarrier_expect(arrived, warps * sizeof(Real));
-      if (lane() < gridDim.y) ptx::send(&slots[warp()], value, arrived, lane());
+      if (lane() < gridDim.y) ptx::send(&slots[span()], value, arrived, lane());
       ptx::mbarrier_wait(arrived, exchanges_ / 2 % 2);
     } else {
-      if (lane() == 0) slots[warp()] = value;
+      if (lane() == 0) slots[span()] = value;
       __syncthreads();
     }
     ++exchanges_;
@@ -195,7 +217,6 @@ class Team {
         merge_pairwise<Reduction, kPerLane>(group.at), readers);
   }
 
- private:
   Shared& shared_;
   uint32_t exchanges_ = 0;
 };

@@ -43,20 +43,19 @@ void run_on_cpu(const Op& op) {
 }
 
 template <class Op>
-void run_on_cuda(const Op& op, c10::DeviceIndex index) {
+void run_on_cuda(Op& op, c10::DeviceIndex index) {
 #ifdef FN_WITH_CUDA
   const c10::cuda::CUDAGuard guard(index);
-  const Rows& rows = op.rows;
-  const bool general = std::none_of(Op::kForms, Op::kForms + kGeneralForm<Op>,
-                                    [&](const Form& form) { return form.matches(rows.features); });
-  RowProblem problem = describe_problem(rows, Op::kStreamedInputs, general);
+  Rows& rows = op.rows;
+  rows.features.set(kWideParameters, are_wide(rows, Op::kParameters));
+  RowProblem problem = describe_problem(rows, Op::kStreamedInputs, Op::kParameters);
+  problem.general = std::none_of(Op::kForms, Op::kForms + kGeneralForm<Op>,
+                                 [&](const Form& form) { return form.matches(rows.features); });
   if constexpr (Op::kOutputs > 0)
     problem.dense_outputs = count_dense_outputs(rows, Op::kResult, Op::kOutputs);
   problem.heavy = Op::kHeavy;
-  if constexpr (std::is_same_v<Op, ServingNorm>) {
-    // The few lanes that such rows would get hold less than a group.
-    if (rows.features.has(Op::kScalePerGroup)) problem.across = false;
-  }
+  if constexpr (std::is_same_v<Op, ServingNorm>)
+    problem.grouped = rows.features.has(Op::kScalePerGroup);
   const DeviceFacts& device = cuda::device_facts(index);
   PlanControl& control = plan_control();
   PlanRequest request = control.request;

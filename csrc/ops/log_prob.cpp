@@ -11,8 +11,9 @@
 namespace fused_norm {
 namespace {
 
-// Enough rows for a product at full speed. The workspace's other side is then its budget's.
+// Enough rows for a product at full speed; a small vocabulary leaves room for more.
 constexpr int64_t kWorkspaceRows = 1024;
+constexpr int64_t kWorkspaceColumns = 256;  // a slice is a multiple of this
 // Bounds the partials of the fused kernel to a few megabytes.
 constexpr int64_t kFusedRows = 1 << 18;
 
@@ -77,7 +78,8 @@ at::Tensor workspace_partials(const Product& product, int64_t budget, const at::
   const at::ScalarType dtype = logits_dtype(product);
   const int64_t per_column =
       (a.size(0) + (widens_operands(product) ? a.size(1) : 0)) * c10::elementSize(dtype);
-  const int64_t columns = std::max<int64_t>(budget / per_column / 256, 1) * 256;
+  const int64_t columns =
+      std::max<int64_t>(budget / per_column / kWorkspaceColumns, 1) * kWorkspaceColumns;
   const at::Tensor partials = new_partials(ceil_div(b.size(1), columns), targets);
   const at::Tensor bias =
       options.bias.defined() ? options.bias.to(dtype).contiguous() : options.bias;
@@ -111,7 +113,11 @@ void compute(const LogProbCall& call, const at::Tensor& targets, const Tensors& 
       rows.narrow(0, 0, std::min(tokens, kFusedRows)), call.weight.t(), {call.scale, call.bias}};
   const GemmPlan plan = plan_product(product, 1);
   const bool fused = plan.kind != GemmKind::kWorkspace;
-  const int64_t step = fused ? kFusedRows : kWorkspaceRows;
+  const int64_t padded = ceil_div(call.weight.size(0), kWorkspaceColumns) * kWorkspaceColumns;
+  const int64_t per_row = (padded + rows.size(1)) * c10::elementSize(logits_dtype(product));
+  const int64_t most =
+      fused ? kFusedRows : std::max(kWorkspaceRows, plan.workspace_bytes / per_row);
+  const int64_t step = ceil_div(tokens, ceil_div(tokens, most));
   for (int64_t first = 0; first < tokens; first += step) {
     const int64_t count = std::min(step, tokens - first);
     product.a = rows.narrow(0, first, count);

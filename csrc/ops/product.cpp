@@ -165,8 +165,8 @@ void multiply_into(const at::Tensor& logits, const Product& product) {
   if (k == 0) {
     logits.zero_();
   } else if (const int64_t whole = n / kAlignedElements * kAlignedElements;
-             logits.is_cuda() && whole != n && whole >= 1024) {
-    // cuBLAS takes up to eight times as long for an n that is no multiple of 8.
+             logits.is_cuda() && a.element_size() == 2 && m > 1 && whole != n && whole >= 1024) {
+    // On tensor cores, cuBLAS takes up to eight times as long for an n that is no multiple of 8.
     for (const auto& [first, count] : {std::pair(int64_t{0}, whole), std::pair(whole, n - whole)}) {
       multiply_into(logits.narrow(-1, first, count),
                     {a, b.narrow(-1, first, count), product.options, product.outputs});

@@ -65,8 +65,18 @@ const OnceShape& best_deep_shape(const GemmProblem& problem, const DeviceFacts& 
                            });
 }
 
+// Only a small product leaves multiprocessors idle, and then each block's k is what it waits for.
+double sweep_time(const GemmProblem& problem, const DeviceFacts& device) {
+  const int64_t tiles = count_blocks(problem, 2) * ceil_div(problem.n, 256);
+  if (tiles >= device.multiprocessors) return 0;
+  return 2 + std::max(0.6 * static_cast<double>(ceil_div(problem.k, kBox)), memory_time(problem));
+}
+
 GemmKind choose_kind(const GemmProblem& problem, const DeviceFacts& device) {
-  if (problem.log_prob) return GemmKind::kSweep;
+  if (problem.log_prob) {
+    return sweep_time(problem, device) <= workspace_time(problem) ? GemmKind::kSweep
+                                                                  : GemmKind::kWorkspace;
+  }
   if (problem.n > kMaxOnceN) {
     // A block goes through its columns alone, so few blocks would leave the device idle.
     const bool busy = problem.m >= kBox / 2 &&

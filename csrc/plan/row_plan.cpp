@@ -11,6 +11,7 @@ namespace fused_norm {
 namespace {
 
 constexpr int kMaxWarpsPerBlock = kMaxThreadsPerBlock / kWarpSize;
+constexpr int kMaxStreamingThreads = 512;
 constexpr int kSharedBlock = 128;  // threads, where rows share a block
 constexpr int64_t kMiB = 1 << 20;
 
@@ -22,15 +23,33 @@ int64_t power_of_two_above(int64_t n) {
   return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(n)));
 }
 
-int64_t most_threads(const DeviceFacts& device) {
-  return int64_t{kWarpSize} * std::min(kMaxWarpsPerRow, device.max_cluster * kMaxWarpsPerBlock);
+Variant variant_of(const RowProblem& problem, Access access, int vectors, Scope scope,
+                   bool streaming = false) {
+  return {access,       vector_length(access, problem.element_size),
+          vectors,      scope,
+          streaming,    problem.most_streams,
+          problem.heavy};
+}
+
+int warps_per_multiprocessor(const Variant& variant, bool general) {
+  constexpr int kSchedulers = 4;
+  constexpr int kRegistersPerScheduler = 16384;
+  return kRegistersPerScheduler / (variant.registers(general) * kWarpSize) * kSchedulers;
+}
+
+// The widest row that stays in registers at this many vectors a thread.
+int64_t capacity(const RowProblem& problem, const DeviceFacts& device, Access access, int vectors) {
+  const Variant variant = variant_of(problem, access, vectors,
+                                     device.max_cluster > 1 ? Scope::kCluster : Scope::kBlock);
+  const int per_block = std::min(kMaxWarpsPerBlock, warps_per_multiprocessor(variant, true));
+  const int64_t warps = std::min(kMaxWarpsPerRow, device.max_cluster * per_block);
+  return variant.exists() ? warps * kWarpSize * vectors * variant.vector_length : 0;
 }
 
 bool fits_in_registers(Access access, const RowProblem& problem, const DeviceFacts& device) {
-  const int length = vector_length(access, problem.element_size);
-  const int vectors =
-      device.max_cluster > 1 ? most_vectors(length, problem.most_streams) : kMaxVectorsPerThread;
-  return problem.width <= most_threads(device) * vectors * length;
+  return std::ranges::any_of(std::array{1, kUsualVectors, 8}, [&](int vectors) {
+    return problem.width <= capacity(problem, device, access, vectors);
+  });
 }
 
 // Shapes a launch whose rows stay in registers. The thresholds were measured on an H100.
@@ -47,13 +66,14 @@ class ResidentPlanner {
                        problem.rows * device.max_cluster <= device.multiprocessors) {}
 
   void shape(RowPlan& plan, const PlanRequest& request) const {
-    const int usual = latency_bound_ ? fewest_vectors() : throughput_vectors();
-    plan.vectors = request.vectors.value_or(wants_eight() ? 2 * kMaxVectorsPerThread : usual);
+    plan.vectors = request.vectors.value_or(choose_vectors());
     const int threads = threads_for(plan.vectors);
     if (threads <= kWarpSize && request.cluster.value_or(1) == 1) {
       plan.threads = threads;
-      plan.rows_per_block =
-          request.block.value_or(latency_bound_ ? kWarpSize : kSharedBlock) / threads;
+      // Few rows spread over the multiprocessors, but many small blocks start slowly.
+      const int64_t share = power_of_two_above(problem_.rows * threads / device_.multiprocessors);
+      const auto block = static_cast<int>(std::clamp<int64_t>(share, kWarpSize, kSharedBlock));
+      plan.rows_per_block = request.block.value_or(block) / threads;
     } else {
       const int warps = ceil_div(threads, kWarpSize);
       plan.cluster = request.cluster.value_or(
@@ -73,21 +93,27 @@ class ResidentPlanner {
     return static_cast<int>(power_of_two_above(std::max(threads, vectors)));
   }
 
-  // Where they exist, from the width at which even they need a cluster.
-  bool wants_eight() const {
-    const int most =
-        most_vectors(vector_length(access_, problem_.element_size), problem_.most_streams);
-    return device_.max_cluster > 1 && most > kMaxVectorsPerThread &&
-           threads_for(most) > kMaxThreadsPerBlock;
+  bool exists(int vectors) const {
+    const Scope scope = threads_for(vectors) <= kWarpSize ? Scope::kWarp : Scope::kBlock;
+    return variant_of(problem_, access_, vectors, scope).exists();
+  }
+  bool holds_row(int vectors) const {
+    return problem_.width <= capacity(problem_, device_, access_, vectors);
+  }
+
+  int choose_vectors() const {
+    if (access_ == Access::kElements) return 1;
+    // With one stream, eight pay from the width at which even they need a cluster.
+    const bool eight_pay = problem_.most_streams == 1 && threads_for(8) > kMaxThreadsPerBlock;
+    if (holds_row(8) && (eight_pay || !holds_row(kUsualVectors))) return 8;
+    return latency_bound_ ? fewest_vectors() : throughput_vectors();
   }
 
   int fewest_vectors() const {
     // Beyond this, the exchange between warps costs more than shorter threads save.
-    const int64_t most = std::min<int64_t>(2048, most_threads(device_));
-    if (device_.max_cluster > 1) return threads_for(1) <= most ? 1 : kMaxVectorsPerThread;
-    int vectors = 1;
-    while (vectors < kMaxVectorsPerThread && threads_for(vectors) > 512) vectors *= 2;
-    return vectors;
+    const int most = device_.max_cluster > 1 ? 2048 : 512;
+    if (holds_row(1) && threads_for(1) <= most) return 1;
+    return device_.max_cluster == 1 && exists(2) && threads_for(2) <= most ? 2 : kUsualVectors;
   }
 
   // Instructions for each vector of the row, in units of what one vector itself takes: a thread
@@ -112,17 +138,14 @@ class ResidentPlanner {
   }
 
   int throughput_vectors() const {
-    if (row_vectors_ == 1) return 1;
     // A launch of a few waves gains more from having all its loads under way at once.
     const bool long_launch = problem_.rows * read_per_row() > 32 * kMiB;
     for (const int vectors : {1, 2}) {
       if (long_launch && access_ == Access::kAligned && keeps_up(vectors)) return vectors;
     }
-    int best = kMaxVectorsPerThread;
-    for (const int vectors : {3, 2}) {
-      // Shifted rows of a warp or less have their special forms, and their slabs, at four.
-      if (vectors == 3 && access_ == Access::kShifted) continue;
-      if (threads_for(vectors) > (vectors == 3 ? kWarpSize : 256)) continue;
+    int best = kUsualVectors;
+    for (const int vectors : {3, 2, 1}) {
+      if (!exists(vectors) || threads_for(vectors) > (vectors == 1 ? 2 : 256)) continue;
       if (issue_cost(vectors) < issue_cost(best)) best = vectors;
     }
     return best;
@@ -137,25 +160,22 @@ class ResidentPlanner {
     return std::min(std::max(std::min(wanted, most), ceil_div(warps, 16)), device_.max_cluster);
   }
 
-  int warps_per_multiprocessor(int vectors) const {
-    constexpr int kSchedulers = 4;
-    constexpr int kRegistersPerScheduler = 16384;
-    const int registers = register_limit(false, access_ == Access::kAligned, vectors,
-                                         problem_.general || problem_.heavy);
-    return kRegistersPerScheduler / (registers * kWarpSize) * kSchedulers;
+  int room_for_warps(int vectors) const {
+    return warps_per_multiprocessor(variant_of(problem_, access_, vectors, Scope::kBlock),
+                                    problem_.general);
   }
 
   // For many rows: the cluster that keeps the most working warps on a multiprocessor.
   int packing_cluster(int warps, int vectors) const {
     if (warps <= 8) return 1;
-    const int room = warps_per_multiprocessor(vectors);
+    const int room = room_for_warps(vectors);
     // With a single wave, blocks have no turns to take, and fewer of them start sooner.
     const int least = problem_.rows * warps <= int64_t{room} * device_.multiprocessors ? 8 : 4;
     int best = device_.max_cluster;
     double best_score = 0;
     for (int cluster = 1; cluster <= device_.max_cluster; ++cluster) {
       const int per_block = ceil_div(warps, cluster);
-      if (per_block < least || per_block > kMaxWarpsPerBlock ||
+      if (per_block < least || per_block > std::min(room, kMaxWarpsPerBlock) ||
           per_block * cluster > kMaxWarpsPerRow)
         continue;
       const int blocks = room / per_block;
@@ -172,8 +192,8 @@ class ResidentPlanner {
 
   void stage(RowPlan& plan, const PlanRequest& request) const {
     const auto row_bytes = static_cast<int>(problem_.width * problem_.element_size);
-    const bool possible = device_.hopper && problem_.dense_outputs > 0 &&
-                          access_ == Access::kShifted && plan.vectors == kMaxVectorsPerThread &&
+    const bool possible = device_.hopper && problem_.dense_outputs > 0 && !problem_.heavy &&
+                          access_ == Access::kShifted && plan.vectors == kUsualVectors &&
                           plan.scope() == Scope::kWarp;
     // A row that fills a warp has too few partial sectors to matter.
     if (!possible || !request.staged.value_or(!latency_bound_ && plan.threads < kWarpSize)) return;
@@ -187,10 +207,9 @@ class ResidentPlanner {
     const int64_t bytes = problem_.rows * row_bytes;
     const int64_t warps = problem_.rows * plan.threads * plan.cluster / kWarpSize;
     // The next kernel's waiting blocks must not take the room that this one's still need.
-    plan.early_trigger =
-        latency_bound_ ||
-        (plan.scope() != Scope::kWarp &&
-         warps * 2 <= int64_t{device_.multiprocessors} * warps_per_multiprocessor(plan.vectors));
+    plan.early_trigger = latency_bound_ || (plan.scope() != Scope::kWarp &&
+                                            warps * 2 <= int64_t{device_.multiprocessors} *
+                                                             room_for_warps(plan.vectors));
     if (bytes <= kMiB) return;
     if (bytes <= 16 * kMiB) {
       // A wave or two: each row is asked for while the previous kernel drains.
@@ -212,7 +231,7 @@ class ResidentPlanner {
 void shape_streaming(RowPlan& plan, const RowProblem& problem, const DeviceFacts& device,
                      const PlanRequest& request) {
   plan.access = std::max(plan.access, Access::kMixed);
-  plan.vectors = plan.access == Access::kDouble ? 1 : kMaxVectorsPerThread;
+  plan.vectors = plan.access == Access::kDouble ? 1 : kUsualVectors;
   const int64_t wanted =
       power_of_two_above(ceil_div(problem.width, kMixedVectorLength * plan.vectors));
   plan.threads = static_cast<int>(
@@ -224,23 +243,71 @@ void shape_streaming(RowPlan& plan, const RowProblem& problem, const DeviceFacts
     plan.rows_per_block = kSharedBlock / plan.threads;
 }
 
+// A block takes `rows` neighbouring rows, and each of its threads a few columns of one.
+void shape_across(RowPlan& plan, int rows, const RowProblem& problem, const DeviceFacts& device,
+                  const PlanRequest& request) {
+  plan.across = true;
+  plan.access = std::max(plan.access, Access::kMixed);
+  plan.vectors = plan.access == Access::kDouble ? 1 : kUsualVectors;
+  plan.rows_per_block = rows;
+  const int64_t wanted = ceil_div(problem.width, kMixedVectorLength * plan.vectors);
+  const int per_warp = std::max(kWarpSize / rows, 1);
+  const bool roomy = wanted * rows > int64_t{device.max_cluster} * kMaxAcrossThreads / 4;
+  const int most = request.block.value_or(kMaxAcrossThreads / (roomy ? 1 : 2)) / rows;
+  // Each block of a cluster has a thread for every other, and room for what they send.
+  const int most_blocks = std::max(std::min(device.max_cluster, most), 1);
+  plan.streaming = request.streaming.value_or(plan.access == Access::kDouble ||
+                                              wanted > int64_t{most} * most_blocks);
+  const int64_t covered = plan.streaming ? power_of_two_above(wanted) : wanted;
+  plan.threads = ceil_div(static_cast<int>(std::min<int64_t>(covered, most)), per_warp) * per_warp;
+  plan.cluster = request.cluster.value_or(static_cast<int>(
+      std::min<int64_t>(ceil_div(covered, std::max(plan.threads, 1)), most_blocks)));
+}
+
+// The rows to a block of Scope::kAcross, or 0 where the other scopes are faster.
+int rows_across(const RowProblem& problem) {
+  if (!problem.across || problem.grouped || problem.rows < 8) return 0;
+  const int sector = 32 / std::min(problem.element_size, 4);
+  const int64_t parts = power_of_two_above(ceil_div(problem.width, 16));
+  const int64_t rows = std::clamp<int64_t>(kSharedBlock / parts, sector, kSharedBlock);
+  return static_cast<int>(std::min(rows, power_of_two_above(problem.rows)));
+}
+
+Access choose_access(const RowProblem& problem, const DeviceFacts& device,
+                     const PlanRequest& request) {
+  Access access = std::max(problem.access, request.access.value_or(problem.access));
+  if (access == Access::kShifted && !request.access) {
+    const bool few =
+        problem.rows * problem.width <= int64_t{device.multiprocessors} * 2048 &&
+        problem.width <= std::min<int64_t>(8192, capacity(problem, device, Access::kElements, 1));
+    if (few || problem.width < (problem.heavy ? 64 : 16)) access = Access::kElements;
+  }
+  if (access != Access::kAligned && problem.wide_parameters)
+    access = std::max(access, Access::kMixed);
+  return fits_in_registers(access, problem, device) ? access : std::max(access, Access::kMixed);
+}
+
 bool runs(const RowPlan& plan, const RowProblem& problem, const DeviceFacts& device) {
   const auto power_of_two = [](int n) { return std::has_single_bit(static_cast<unsigned>(n)); };
+  const Variant variant =
+      variant_of(problem, plan.access, plan.vectors, plan.scope(), plan.streaming);
   const int block = plan.threads * plan.rows_per_block;
-  return has_kernel(plan.vectors, plan.scope()) &&
-         (plan.vectors <= kMaxVectorsPerThread ||
-          plan.vectors == most_vectors(vector_length(plan.access, problem.element_size),
-                                       problem.most_streams)) &&
-         plan.cluster <= device.max_cluster && block > 0 && block % kWarpSize == 0 &&
-         block <= (plan.streaming ? kMaxStreamingThreads : kMaxThreadsPerBlock) &&
-         plan.threads * plan.cluster <= kMaxWarpsPerRow * kWarpSize &&
-         (plan.streaming ? power_of_two(plan.threads * plan.cluster)
-                         : plan.access != Access::kDouble);
+  const int team = plan.threads * plan.cluster;
+  const int most_warps = std::min(kMaxWarpsPerBlock, warps_per_multiprocessor(variant, true));
+  const bool across_runs =
+      !problem.grouped && block <= kMaxAcrossThreads && power_of_two(plan.rows_per_block) &&
+      (plan.cluster == 1 ||
+       (power_of_two(plan.threads) && plan.cluster <= plan.threads && block > kWarpSize));
+  return variant.exists() && plan.cluster <= device.max_cluster && block > 0 &&
+         block % kWarpSize == 0 && block <= most_warps * kWarpSize &&
+         team <= kMaxWarpsPerRow * kWarpSize && (!plan.across || across_runs) &&
+         (plan.streaming ? power_of_two(team)
+                         : int64_t{team} * plan.vectors * variant.vector_length >= problem.width);
 }
 
 }  // namespace
 
-Access classify(const Rows& rows) {
+Access classify(const Rows& rows, Features wide) {
   const DType dtype = rows.dtype(0);
   Access access = Access::kAligned;
   auto address_bits = static_cast<uint64_t>(rows.width * size_of(dtype));
@@ -249,7 +316,7 @@ Access classify(const Rows& rows) {
     if (!rows.features.has(slot) || rows.dtype(slot) == DType::kByte) continue;
     if (rows.dtype(slot) == DType::kFloat64) return Access::kDouble;
     const bool codes = holds_codes(rows.dtype(slot));
-    if ((!codes && rows.dtype(slot) != dtype) ||
+    if ((!codes && !wide.has(slot) && rows.dtype(slot) != dtype) ||
         rows.column_step[slot] != size_of(rows.dtype(slot))) {
       access = Access::kMixed;
     }
@@ -259,6 +326,14 @@ Access classify(const Rows& rows) {
     address_bits |= codes ? bits * size_of(dtype) : bits;
   }
   return std::max(access, address_bits % kVectorBytes == 0 ? Access::kAligned : Access::kShifted);
+}
+
+bool are_wide(const Rows& rows, Features parameters) {
+  const Features present{rows.features.bits & parameters.bits};
+  bool wide = present.bits != 0 && size_of(rows.dtype(0)) == 2;
+  for (int slot = 0; wide && slot < kFirstStatistic; ++slot)
+    wide = !present.has(slot) || rows.dtype(slot) == DType::kFloat32;
+  return wide;
 }
 
 int count_dense_outputs(const Rows& rows, int first, int slots) {
@@ -281,41 +356,30 @@ int count_dense_outputs(const Rows& rows, int first, int slots) {
   return count;
 }
 
-RowProblem describe_problem(const Rows& rows, int streams, bool general) {
-  RowProblem problem{rows.count, rows.width, classify(rows), size_of(rows.dtype(0)), 0, streams};
+RowProblem describe_problem(const Rows& rows, int streams, Features parameters) {
+  const bool wide = rows.features.has(kWideParameters);
+  const Access access = classify(rows, wide ? parameters : Features{});
+  RowProblem problem{rows.count, rows.width, access, size_of(rows.dtype(0)), 0, streams};
   for (int slot = 0; slot < streams; ++slot) problem.streams += rows.features.has(slot) ? 1 : 0;
-  problem.across = rows.count > 1 && rows.operand[0].step[0] < rows.column_step[0];
-  problem.general = general;
+  problem.across =
+      rows.column_step[0] > std::max<int64_t>(rows.operand[0].step[0], problem.element_size);
+  problem.wide_parameters = wide;
   return problem;
 }
 
 RowPlan plan_rows(const RowProblem& problem, const DeviceFacts& device,
                   const PlanRequest& request) {
   if (request.vectors.value_or(1) < 1 || request.cluster.value_or(1) < 1 ||
-      request.block.value_or(kWarpSize) < kWarpSize) {
+      request.across.value_or(0) < 0 || request.block.value_or(kWarpSize) < kWarpSize) {
     throw std::invalid_argument("a requested plan needs positive counts and at least a warp");
   }
   RowPlan plan;
-  plan.access = std::max(problem.access, request.access.value_or(problem.access));
-  if (plan.access == Access::kShifted && problem.heavy) plan.access = Access::kMixed;
-  const int64_t row_vectors =
-      ceil_div(problem.width, vector_length(plan.access, problem.element_size));
-  // Lanes that share a row across memory each touch a sector of their own. Few lanes to a row
-  // put neighbouring rows in a warp instead, as long as that still fills the device.
-  const int lanes_across = static_cast<int>(
-      std::max<int64_t>(kMaxVectorsPerThread,
-                        power_of_two_above(int64_t{device.multiprocessors} * 128 / problem.rows)));
-  const bool narrowed = problem.across && lanes_across <= kWarpSize / 2 &&
-                        row_vectors > int64_t{2} * lanes_across * kMaxVectorsPerThread;
-  plan.streaming = request.streaming.value_or(plan.access == Access::kDouble || narrowed ||
-                                              !fits_in_registers(plan.access, problem, device));
-  if (plan.streaming) {
-    PlanRequest limits = request;
-    if (narrowed && !request.streaming) {
-      limits.block = lanes_across;
-      limits.cluster = 1;
-    }
-    shape_streaming(plan, problem, device, limits);
+  plan.access = choose_access(problem, device, request);
+  plan.streaming = request.streaming.value_or(!fits_in_registers(plan.access, problem, device));
+  if (const int rows = request.across.value_or(rows_across(problem)); rows > 0) {
+    shape_across(plan, rows, problem, device, request);
+  } else if (plan.streaming) {
+    shape_streaming(plan, problem, device, request);
   } else {
     ResidentPlanner(plan.access, problem, device).shape(plan, request);
   }
@@ -327,9 +391,9 @@ RowPlan plan_rows(const RowProblem& problem, const DeviceFacts& device,
 }
 
 std::string to_string(const RowPlan& plan) {
-  constexpr std::array kAccessNames{"aligned", "shifted", "mixed", "double"};
+  constexpr std::array kAccessNames{"aligned", "shifted", "elements", "mixed", "double"};
   return std::string(kAccessNames.at(static_cast<size_t>(plan.access))) +
-         (plan.streaming ? " streaming" : " resident") +
+         (plan.streaming ? " streaming" : " resident") + (plan.across ? " across" : "") +
          " vectors=" + std::to_string(plan.vectors) + " threads=" + std::to_string(plan.threads) +
          " cluster=" + std::to_string(plan.cluster) +
          " rows_per_block=" + std::to_string(plan.rows_per_block) +

@@ -12,11 +12,13 @@ void bind_row_plans(py::module_& module) {
   py::enum_<Access>(module, "Access")
       .value("aligned", Access::kAligned)
       .value("shifted", Access::kShifted)
+      .value("elements", Access::kElements)
       .value("mixed", Access::kMixed)
       .value("double", Access::kDouble);
   py::class_<RowPlan>(module, "RowPlan")
       .def_readonly("access", &RowPlan::access)
       .def_readonly("streaming", &RowPlan::streaming)
+      .def_readonly("across", &RowPlan::across)
       .def_readonly("vectors", &RowPlan::vectors)
       .def_readonly("threads", &RowPlan::threads)
       .def_readonly("cluster", &RowPlan::cluster)
@@ -27,6 +29,7 @@ void bind_row_plans(py::module_& module) {
       .def(py::init<>())
       .def_readwrite("access", &PlanRequest::access)
       .def_readwrite("streaming", &PlanRequest::streaming)
+      .def_readwrite("across", &PlanRequest::across)
       .def_readwrite("vectors", &PlanRequest::vectors)
       .def_readwrite("cluster", &PlanRequest::cluster)
       .def_readwrite("block", &PlanRequest::block)
@@ -36,13 +39,16 @@ void bind_row_plans(py::module_& module) {
 
   module.def(
       "plan_rows",
-      [](int64_t rows, int64_t width, Access access, int element_size, int streams,
-         int multiprocessors, int max_cluster) {
-        return plan_rows({rows, width, access, element_size, streams, streams},
-                         {multiprocessors, max_cluster > 1, max_cluster}, {});
+      [](int64_t rows, int64_t width, Access access, int element_size, int streams, bool across,
+         bool heavy, int multiprocessors, int max_cluster) {
+        RowProblem problem{rows, width, access, element_size, streams, streams};
+        problem.across = across;
+        problem.heavy = heavy;
+        return plan_rows(problem, {multiprocessors, max_cluster > 1, max_cluster}, {});
       },
       py::arg("rows"), py::arg("width"), py::arg("access"), py::arg("element_size"),
-      py::arg("streams"), py::arg("multiprocessors"), py::arg("max_cluster"));
+      py::arg("streams"), py::arg("across"), py::arg("heavy"), py::arg("multiprocessors"),
+      py::arg("max_cluster"));
   module.def("request_plan", [](const PlanRequest& request) { plan_control().request = request; });
   module.def("last_plan", [] { return plan_control().last; });
 }

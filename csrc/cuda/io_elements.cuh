@@ -1,0 +1,44 @@
+// The Io for unaligned rows that are so few or so narrow that realigning them would take longer
+// than moving each element by itself.
+#pragma once
+
+#include "cuda/io_base.cuh"
+
+namespace fused_norm::cuda {
+
+template <class T>
+struct ElementIo : ContiguousIo<ElementIo<T>, T, 1, kMixedVectorLength> {
+  using Tile = typename ElementIo::ContiguousIo::Tile;
+  using Raw = cuda::Tile<uint32_t, kMixedVectorLength>;
+  static constexpr Access kAccess = Access::kElements;
+
+  using ElementIo::ContiguousIo::ContiguousIo;
+
+  FN_KERNEL Raw fetch(int slot, ptx::Route) const {
+    const std::byte* mine = this->address(slot);
+    return Raw::generate(
+        [&](int i) { return ptx::load_element<sizeof(T)>(mine + i * sizeof(T), exists(i)); });
+  }
+
+  FN_KERNEL Tile read(const Raw& raw) const {
+    return Tile::generate([&](int i) { return Packing<T>::unpack(raw.at[i], 0); });
+  }
+
+  FN_KERNEL void write(int slot, const Tile& tile) const {
+    using Element = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+    constexpr int kPerWord = Packing<T>::kPerWord;
+    std::byte* mine = this->address(slot);
+#pragma unroll
+    for (int i = 0; i < kMixedVectorLength; ++i) {
+      const uint32_t word = Packing<T>::pack(&tile.at[i - i % kPerWord]);
+      ptx::store(mine + i * sizeof(T), static_cast<Element>(word >> i % kPerWord * 16), exists(i));
+    }
+  }
+
+ private:
+  FN_KERNEL bool exists(int element) const {
+    return element < this->span.count - this->column(0);
+  }
+};
+
+}  // namespace fused_norm::cuda
