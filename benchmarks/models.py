@@ -23,6 +23,9 @@ MODELS: dict[str, tuple[str, dict[str, int], int, tuple[int, int]]] = {
     "Qwen3-0.6B": ("qwen3", QWEN | {"num_key_value_heads": 8}, 28, (8, 2048)),
     "Llama-8B": ("llama", LLAMA | {"num_key_value_heads": 8}, 8, (4, 2048)),
 }
+# While it is traced, transformers builds a mask for "sdpa" that eager runs leave out, and
+# attention then takes several times as long. It builds none for a name that it does not know.
+transformers.AttentionInterface.register("unmasked", transformers.AttentionInterface()["sdpa"])
 
 
 def replace_norms(model: nn.Module, replacement: Callable[[Any], nn.Module]) -> nn.Module:
@@ -70,7 +73,7 @@ def compare(models: dict[str, Any], ids: torch.Tensor, rounds: int) -> dict[str,
         if name != "no norms" and (call()[0] - expected).norm() > 0.05 * expected.norm():
             raise AssertionError(f"{name} differs from the stock model")
     turns = [
-        [wall_time(call, ids.device, 0.3, 3) for call in calls.values()] for _ in range(rounds)
+        [wall_time(call, ids.device, 0.1, 3) for call in calls.values()] for _ in range(rounds)
     ]
     return {name: min(turn[i] for turn in turns) / 1e3 for i, name in enumerate(calls)}
 
@@ -82,7 +85,7 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default=harness.default_device())
     parser.add_argument("--layers", type=int, help="instead of each model's own number")
     parser.add_argument("--tokens", type=int, help="prefill one sequence of this length")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--inductor", action="store_true", help="also with and without the pass")
     given = parser.parse_args()
     print(f"{harness.describe(given.device)}; bfloat16, milliseconds per forward pass")
@@ -92,7 +95,9 @@ def main() -> None:
             family, num_hidden_layers=given.layers or layers, vocab_size=1000, **sizes
         )
         with given.device:
-            model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).eval()
+            model = transformers.AutoModel.from_config(
+                config, dtype=torch.bfloat16, attn_implementation="unmasked"
+            ).eval()
         models = variants(model, given.device, given.inductor)
         for shape in ((1, given.tokens) if given.tokens else prefill, (1, 1)):
             times = compare(models, torch.randint(1000, shape, device=given.device), given.rounds)

@@ -26,7 +26,7 @@ TIERS = [
         ({"access": access, "vectors": vectors, "cluster": cluster}, widths)
         for access, counts in [
             ("aligned", (1, 2, 4)),
-            ("shifted", (1, 2, 4)),
+            ("shifted", (2, 4)),
             ("elements", (1,)),
             ("mixed", (1, 4)),
         ]
@@ -37,7 +37,7 @@ TIERS = [
             (16, [32768 * vectors - 8]),
         ]
     ),
-    ({"access": "aligned", "vectors": 3}, [8, 72, 384]),
+    *(({"access": access, "vectors": 3}, [8, 72, 384]) for access in ("aligned", "shifted")),
     ({"access": "mixed", "vectors": 8, "cluster": 16}, [5000, 262144]),
     ({"across": 8, "block": 512}, [8, 72, 1024, 1032, 11000]),
     ({"across": 32, "block": 512}, [8, 152, 256, 4096]),
@@ -148,13 +148,17 @@ def test_rows_across_memory(cuda, dtype, rows, width):
     expected = run("layer", x, s, weight=w, bias=b), check_softmax(x, mask=s > 0)
     assert_same_bits(check("layer", turned_x, turned_s, weight=w, bias=b), expected[0])
     assert_same_bits(check_softmax(turned_x.mT, dim=1, mask=turned_s.mT > 0).mT, expected[1])
-    assert _C.last_plan().across
+    assert _C.last_plan().across == (x.numel() >= 512)
 
 
 @pytest.mark.parametrize("width", [140000, 262144, 200003])
 @pytest.mark.parametrize("result", [torch.float32, torch.bfloat16], ids=str)
-def test_widest_resident_softmax(cuda, width, result):
+def test_widest_resident_rows(cuda, width, result):
     x = torch.randn(3, width, device=cuda)
+    with forced_plan(streaming=True):
+        expected = run("layer", x, x.flip(0), weight=x[0].to(result))
+    with forced_plan(vectors=8, cluster=16):
+        assert_same_bits(check("layer", x, x.flip(0), weight=x[0].to(result)), expected)
     for options in ({}, {"mask": x[0] > -1, "bias": x[1]}):
         with forced_plan(streaming=True):
             expected = check_softmax(x, dtype=result, **options)
@@ -245,6 +249,6 @@ def test_every_problem_has_a_plan_that_covers_it(width, access, element_size, ma
 def test_every_product_has_a_plan(n, k, log_prob, **rest):
     kind = _C.plan_gemm(n=n, k=k, log_prob=log_prob, **rest).kind.name
     assert kind in (("workspace", "sweep") if log_prob else ("workspace", "once", "twice"))
-    assert kind != "workspace" or n > 2048 or k > 128
+    assert kind != "workspace" or n > 2048 or k > 128 or rest["m"] == 1
     if k <= 128 and rest["m"] >= 16384 and not log_prob:
         assert kind in ("once", "twice")

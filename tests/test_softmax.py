@@ -151,3 +151,14 @@ def test_many_rows_along_another_dim(device, dtype, shape):
     x, bias = torch.randn(2, *shape, device=device).to(dtype)
     check_softmax(x, 1, bias=bias, mask=bias > -1, is_causal=True, dtype=torch.float32)
     assert_same_bits(check_softmax(x, 1), check_softmax(x.mT.contiguous()).mT)
+
+
+@pytest.mark.parametrize("width", [2, 21, 32, 33, 100, 256])
+def test_a_short_other_dim_gives_the_bits_of_the_last(device, dtype, width):
+    x = (torch.randn(3, width, 70, device=device) * 4).to(dtype)
+    x[1, :, 5] = -math.inf
+    terms = {"bias": x[0, :, :1].float(), "mask": x[2] > -2}
+    for options in ({}, {"log": True}, {"dtype": torch.float32, "scale": 0.3}, terms):
+        turned = {k: v.mT if torch.is_tensor(v) else v for k, v in options.items()}
+        expected = check_softmax(x.mT.contiguous(), **turned).mT
+        assert_same_bits(check_softmax(x, 1, **options), expected)

@@ -106,28 +106,33 @@ struct Softmax : BareRowOperation {
   FN_KERNEL void run(Row& row) const {
     using Real = typename Row::Real;
     using Tile = typename Row::Tile;
-    const Real maximum = row.reduce(Max{}, [](const Tile& x) { return x; });
-    const Real shift = shift_for(maximum);
+    // A Row may be several, and these then hold a value for each.
+    const auto maximum = row.reduce(Max{}, [](const Tile& x) { return x; });
+    const auto shift = Row::each(maximum, [](Real value) { return shift_for(value); });
     const auto weigh = [shift](const Tile& x) { return Row::exp(x - Tile(shift)); };
 
-    Real sum = 0;
+    auto sum = maximum;
     if (row.has(kLog)) {
       sum = row.reduce(Sum{}, weigh);
-      const Real log_sum = std::log(divisor_for(sum, empty_divisor));
+      const Tile log_sum(Row::each(
+          sum, [this](Real value) { return std::log(divisor_for(value, empty_divisor)); }));
       // The shift is negated so that this is not the subtraction above; see Measurement.
       row.finish([&](const auto& io, const Tile& x, int) {
-        io.write(kResult, (Tile(Real{0} - shift) + x) - Tile(log_sum));
+        io.write(kResult, ((Tile(0) - Tile(shift)) + x) - log_sum);
       });
     } else {
       sum = row.reduce_and_keep(Sum{}, weigh);
-      const Real factor = 1 / divisor_for(sum, empty_divisor);
+      const Tile factor(
+          Row::each(sum, [this](Real value) { return 1 / divisor_for(value, empty_divisor); }));
       row.finish([&](const auto& io, const Tile& x, int) {
-        io.write(kResult, Row::kept(weigh, x) * Tile(factor));
+        io.write(kResult, Row::kept(weigh, x) * factor);
       });
     }
-    if (row.has(kMaximum) && row.leads()) {
-      rows.put_statistic(kMaximum, row.position(), reported_maximum(maximum, sum));
-      rows.put_statistic(kLogSumExp, row.position(), log_sum_exp(maximum, sum));
+    if constexpr (std::is_same_v<decltype(sum), Real>) {
+      if (row.has(kMaximum) && row.leads()) {
+        rows.put_statistic(kMaximum, row.position(), reported_maximum(maximum, sum));
+        rows.put_statistic(kLogSumExp, row.position(), log_sum_exp(maximum, sum));
+      }
     }
   }
 };

@@ -67,8 +67,9 @@ struct IoBase : StepwiseArithmetic<Derived> {
     if (kSize * size > 64) __builtin_prefetch(next + 64, 0, 2);
   }
 
+  static Tile exp(const Tile& x) { return {exponential(x[0]), exponential(x[1])}; }
   static Tile silu(const Tile& x) {
-    const Tile e(exponential(x[0].abs().neg()), exponential(x[1].abs().neg()));
+    const Tile e = exp(x.abs().neg());
     return x * Tile::blendv(Tile(1), e, x < Tile(0)) / (Tile(1) + e);
   }
 

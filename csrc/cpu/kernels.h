@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "core/arithmetic.h"
+#include "core/softmax.h"
 #include "plan/row_plan.h"
 
 namespace fused_norm::cpu {
@@ -51,6 +52,7 @@ struct Matrix {
   namespace fused_norm::cpu::instruction_set {                                              \
   template <class Op>                                                                       \
   void run_rows(const Op& op, Access access, uint32_t begin, uint32_t end);                 \
+  void run_in_lanes(const Softmax& op, uint32_t begin, uint32_t end);                       \
   void transpose(const Matrix& source, const Matrix& target, int64_t rows, int64_t columns, \
                  int element_size);                                                         \
   void pack_panel(const Panel& b, float* panel);                                            \

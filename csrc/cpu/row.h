@@ -29,7 +29,11 @@ class Row {
   static bool leads() { return true; }
   static bool any(bool condition) { return condition; }
 
-  static Tile exp(const Tile& x) { return {exponential(x[0]), exponential(x[1])}; }
+  template <class Function>
+  static Real each(Real value, Function function) {
+    return function(value);
+  }
+  static Tile exp(const Tile& x) { return Io::exp(x); }
   static Tile at_least(const Tile& x, Real low) { return at::vec::clamp_min(x, Tile(low)); }
 
   // Follows a first `reduce`.

@@ -65,7 +65,7 @@ struct MixedIo : IoBase<MixedIo<kVectors>, float, kVectors, kMixedVectorLength> 
     });
     if (this->rows.dtype(slot) == DType::kFloat32) {
       write_as<uint32_t>(slot, raw);
-    } else {
+    } else if (!write_in_pairs(slot, raw)) {
       write_as<uint16_t>(slot, raw);
     }
   }
@@ -115,6 +115,22 @@ struct MixedIo : IoBase<MixedIo<kVectors>, float, kVectors, kMixedVectorLength> 
           raw.words[k][i] = ptx::load_element<sizeof(Element)>(address, exists);
           raw.apart = sizeof(Element) == 2;
         });
+  }
+
+  // The half-precision vectors of a lone lane are neighbours, and no other lane fills their
+  // sectors.
+  FN_KERNEL bool write_in_pairs(int slot, const Raw& raw) const {
+    const Span& span = this->span;
+    if (!span.one_lane || this->rows.column_step[slot] != 2) return false;
+    std::byte* start = this->rows.address(slot, span.row, span.first * 2);
+    if ((reinterpret_cast<uintptr_t>(start) | span.count * 2) % kVectorBytes != 0) return false;
+#pragma unroll
+    for (int k = 0; k + 1 < kVectors; k += 2) {
+      const auto& w = raw.words;
+      ptx::store16(start + k * kLength * 2, {w[k][0], w[k][1], w[k + 1][0], w[k + 1][1]},
+                   k * kLength < span.count);
+    }
+    return true;
   }
 
   template <class Element>

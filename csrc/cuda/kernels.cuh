@@ -10,13 +10,13 @@
 
 namespace fused_norm::cuda {
 
-// The kernel for the first form, from kForm on, that matches.
-template <class Op, class Io, Variant kVariant, int kForm>
+// The kernel for the first form, from the kNext-th on, that is compiled and matches.
+template <class Op, class Io, Variant kVariant, int kNext = 0>
 const void* entry_for_form(Features features) {
-  constexpr bool kGeneral = kForm == kGeneralForm<Op>;
-  constexpr Form form = Op::kForms[kForm];
+  constexpr bool kGeneral = kNext == kVariant.special_forms(kGeneralForm<Op>);
+  constexpr Form form = Op::kForms[kGeneral ? kGeneralForm<Op> : kNext];
   if constexpr (!kGeneral) {
-    if (!form.matches(features)) return entry_for_form<Op, Io, kVariant, kForm + 1>(features);
+    if (!form.matches(features)) return entry_for_form<Op, Io, kVariant, kNext + 1>(features);
   }
   using Row = std::conditional_t<kVariant.streaming, StreamedRow<Op, Io, kVariant.scope>,
                                  ResidentRow<Op, Io, kVariant.scope>>;
@@ -31,8 +31,7 @@ const void* entry_in_scope(Features features) {
   if constexpr (!kVariant.exists()) {
     return nullptr;
   } else {
-    return entry_for_form < Op, Io, kVariant,
-           kVariant.has_special_forms() ? 0 : kGeneralForm < Op >> (features);
+    return entry_for_form<Op, Io, kVariant>(features);
   }
 }
 
@@ -76,10 +75,10 @@ const void* uniform_kernel(const RowPlan& plan, Features features) {
 }
 
 template <class Op>
-const void* mixed_kernel(const RowPlan& plan) {
-  if (plan.access == Access::kDouble) return entry<Op, DoubleIo, true>(plan, {});
-  if (plan.streaming) return entry<Op, MixedIo<kUsualVectors>, true>(plan, {});
-  return resident_entry<Op, AnyMixedIo, void>(plan, {});
+const void* mixed_kernel(const RowPlan& plan, Features features) {
+  if (plan.access == Access::kDouble) return entry<Op, DoubleIo, true>(plan, features);
+  if (plan.streaming) return entry<Op, MixedIo<kUsualVectors>, true>(plan, features);
+  return resident_entry<Op, AnyMixedIo, void>(plan, features);
 }
 
 }  // namespace fused_norm::cuda

@@ -18,7 +18,7 @@ template <class Op, DType kDType>
 const void* uniform_kernel(const RowPlan& plan, Features features);
 
 template <class Op>
-const void* mixed_kernel(const RowPlan& plan);
+const void* mixed_kernel(const RowPlan& plan, Features features);
 
 // The __global__ function that runs `plan`.
 template <class Op>
@@ -32,7 +32,7 @@ const void* row_kernel_for(const RowPlan& plan, const Rows& rows) {
       return uniform_kernel<Op, DType::kFloat32>(plan, rows.features);
     }
   }
-  return mixed_kernel<Op>(plan);
+  return mixed_kernel<Op>(plan, rows.features);
 }
 
 }  // namespace fused_norm::cuda

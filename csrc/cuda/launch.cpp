@@ -41,7 +41,7 @@ DeviceFacts query(int index) {
   largest.access = Access::kMixed;
   largest.vectors = kUsualVectors;
   largest.cluster = 2;
-  const void* kernel = mixed_kernel<Norm>(largest);
+  const void* kernel = mixed_kernel<Norm>(largest, {});
   // The code decides, not the card: a Hopper can be running PTX that was compiled for an Ampere.
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel));

@@ -23,6 +23,10 @@ class RowBase {
   FN_KERNEL bool has(int feature) const { return features_.has(feature); }
   FN_KERNEL const Position& position() const { return position_; }
   FN_KERNEL bool leads() const { return Team::thread() == 0 && Team::has_row(op_.rows.count); }
+  template <class Function>
+  static FN_KERNEL Real each(Real value, Function function) {
+    return function(value);
+  }
   static FN_KERNEL Tile exp(const Tile& x) { return Io::exp(x); }
   static FN_KERNEL Tile at_least(const Tile& x, Real low) { return Io::at_least(x, low); }
   FN_KERNEL bool any(bool condition) const { return Team::any(condition); }
@@ -53,10 +57,10 @@ class RowBase {
   FN_KERNEL Io io_at(int64_t first, int left) const {
     const uint32_t before = Team::span() * Team::lanes() * kPerThread;
     const int count = max(min(left - static_cast<int>(before), Team::lanes() * kPerThread), 0);
-    return Io(
-        op_.rows, features_,
-        Span{position_, first + before, Team::has_row(op_.rows.count) ? count : 0, Team::lanes(),
-             Team::lane(), kScope == Scope::kBlock || kScope == Scope::kCluster});
+    return Io(op_.rows, features_,
+              Span{position_, first + before, Team::has_row(op_.rows.count) ? count : 0,
+                   Team::lanes(), Team::lane(),
+                   kScope == Scope::kBlock || kScope == Scope::kCluster, kScope == Scope::kAcross});
   }
 
   const Op& op_;
@@ -81,7 +85,7 @@ class ResidentRow : public RowBase<Op, Io, kScope> {
         io_(this->io_at(0, static_cast<int>(op.rows.width))),
         tuning_(tuning) {
     if (kScope != Scope::kAcross && tuning.prefetch_rows >= 0 && threadIdx.x == 0)
-      prefetch(Team::row() + tuning.prefetch_rows);
+      prefetch(Team::row() - tuning.prefetch_rows);
     // One vector a thread is the shape of launches that wait on latency. They get all they can
     // done while the previous kernel runs; the others, while their own loads are under way.
     if constexpr (Io::kVectors == 1) {

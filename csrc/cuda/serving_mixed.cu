@@ -2,5 +2,5 @@
 #include "cuda/kernels.cuh"
 
 namespace fused_norm::cuda {
-template const void* mixed_kernel<ServingNorm>(const RowPlan&);
+template const void* mixed_kernel<ServingNorm>(const RowPlan&, Features);
 }  // namespace fused_norm::cuda

@@ -14,7 +14,7 @@ class Slabs {
  public:
   // A last block with fewer rows writes them directly.
   FN_KERNEL Slabs(const Rows& rows, int slab_bytes)
-      : rows_(rows), bytes_((blockIdx.x + 1) * blockDim.y <= rows.count ? slab_bytes : 0) {}
+      : rows_(rows), bytes_((block_of_rows() + 1) * blockDim.y <= rows.count ? slab_bytes : 0) {}
 
   FN_KERNEL void redirect(Span& span, int element_size) const {
     span.route = ptx::Route::kGeneric;
@@ -32,7 +32,7 @@ class Slabs {
 #pragma unroll
     for (int slot = Op::kResult; slot < Op::kResult + Op::kOutputs; ++slot) {
       if (!features.has(slot)) continue;
-      ptx::copy_to_global(rows_.operand[slot].data + uint64_t{blockIdx.x} * bytes_, slab(slot),
+      ptx::copy_to_global(rows_.operand[slot].data + uint64_t{block_of_rows()} * bytes_, slab(slot),
                           bytes_);
     }
     ptx::finish_copies();

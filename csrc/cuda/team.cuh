@@ -162,7 +162,7 @@ class Team {
   }
 
   static FN_KERNEL uint32_t row() {
-    return kInWarp ? blockIdx.x * blockDim.y + threadIdx.y : blockIdx.x;
+    return kInWarp ? block_of_rows() * blockDim.y + threadIdx.y : block_of_rows();
   }
   static FN_KERNEL bool has_row(uint32_t rows) { return !kInWarp || row() < rows; }
   static FN_KERNEL int threads() { return kInCluster ? gridDim.y * blockDim.x : blockDim.x; }

@@ -26,7 +26,7 @@ class Team<Real, Scope::kAcross> {
     if (in_cluster()) ptx::cluster_wait();
   }
 
-  static FN_KERNEL uint32_t row() { return blockIdx.x * blockDim.x + threadIdx.x; }
+  static FN_KERNEL uint32_t row() { return block_of_rows() * blockDim.x + threadIdx.x; }
   static FN_KERNEL bool has_row(uint32_t rows) { return row() < rows; }
   static FN_KERNEL int threads() { return gridDim.y * blockDim.y; }
   static FN_KERNEL uint32_t thread() { return blockIdx.y * blockDim.y + threadIdx.y; }

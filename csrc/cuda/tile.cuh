@@ -16,6 +16,12 @@ namespace fused_norm::cuda {
 
 inline constexpr unsigned kAllLanes = 0xffffffff;
 
+// Blocks take the last rows first. Other kernels work forwards, so those are the rows that the
+// previous one left in L2, and the first ones are then there for the next.
+FN_KERNEL uint32_t block_of_rows() {
+  return gridDim.x - 1 - blockIdx.x;
+}
+
 template <class Real, int kSize>
 struct Tile {
   Real at[kSize];
@@ -53,7 +59,9 @@ struct Span {
   int count;      // columns that exist: fewer than the lanes hold at a row's end, or none
   int lanes;
   int lane;
-  bool whole_warp;  // known at compile time to be so
+  // These two are known at compile time to be so.
+  bool whole_warp;
+  bool one_lane;
   // If not null, operand s is written to shared memory, at staged + s * slab_bytes.
   std::byte* staged = nullptr;
   int slab_bytes = 0;

@@ -24,8 +24,27 @@ namespace {
 constexpr int64_t kElementsPerTask = 16384;
 constexpr int64_t kElementsPerRow = 64;  // what a row's reductions cost beside its elements
 
+// Whether a short softmax along another dimension than the last gives each row a lane. That adds
+// in the order of the x86 instruction sets' own reductions.
+bool suits_lanes(const Rows& rows) {
+  const auto adjacent = [&](int slot) {
+    return rows.operand[slot].step[0] == static_cast<uint32_t>(size_of(rows.dtype(slot)));
+  };
+  return rows.width <= 256 && rows.extent[0].size >= 8 && adjacent(Softmax::kInput) &&
+         adjacent(Softmax::kResult) && !rows.features.has(Softmax::kQuery) &&
+         !rows.features.has(Softmax::kMaximum) && classify(rows) != Access::kDouble &&
+         cpu_instruction_set() != "DEFAULT";
+}
+
 template <class Op>
 void run_on_cpu(const Op& op) {
+  if constexpr (std::is_same_v<Op, Softmax>) {
+    if (suits_lanes(op.rows)) {
+      static const auto in_lanes = FN_CPU_KERNEL(cpu_instruction_set(), run_in_lanes);
+      return at::parallel_for(0, op.rows.count, ceil_div(kElementsPerTask, op.rows.width),
+                              [&](uint32_t begin, uint32_t end) { in_lanes(op, begin, end); });
+    }
+  }
   static const auto kernel = FN_CPU_KERNEL(cpu_instruction_set(), run_rows<Op>);
   Features outputs;
   if constexpr (Op::kOutputs > 0) outputs.bits = ((1U << Op::kOutputs) - 1) << Op::kResult;
@@ -51,11 +70,15 @@ void run_on_cuda(Op& op, c10::DeviceIndex index) {
   RowProblem problem = describe_problem(rows, Op::kStreamedInputs, Op::kParameters);
   problem.general = std::none_of(Op::kForms, Op::kForms + kGeneralForm<Op>,
                                  [&](const Form& form) { return form.matches(rows.features); });
-  if constexpr (Op::kOutputs > 0)
+  if constexpr (Op::kOutputs > 0) {
     problem.dense_outputs = count_dense_outputs(rows, Op::kResult, Op::kOutputs);
+    problem.result_across = runs_across(rows, Op::kResult);
+  }
   problem.heavy = Op::kHeavy;
-  if constexpr (std::is_same_v<Op, ServingNorm>)
+  if constexpr (std::is_same_v<Op, ServingNorm>) {
     problem.grouped = rows.features.has(Op::kScalePerGroup);
+    problem.streams += rows.features.has(Op::kGate) ? 1 : 0;
+  }
   const DeviceFacts& device = cuda::device_facts(index);
   PlanControl& control = plan_control();
   PlanRequest request = control.request;

@@ -77,6 +77,13 @@ GemmKind choose_kind(const GemmProblem& problem, const DeviceFacts& device) {
     return sweep_time(problem, device) <= workspace_time(problem) ? GemmKind::kSweep
                                                                   : GemmKind::kWorkspace;
   }
+  // One row would use a 64th of each product.
+  if (problem.m == 1 && problem.n > 256) return GemmKind::kWorkspace;
+  // The second product of so short a k costs less than the largest cluster.
+  if (problem.k <= kBox && problem.n > kMaxOnceN - 256 &&
+      count_blocks(problem, 2) >= int64_t{2} * device.multiprocessors) {
+    return GemmKind::kTwice;
+  }
   if (problem.n > kMaxOnceN) {
     // A block goes through its columns alone, so few blocks would leave the device idle.
     const bool busy = problem.m >= kBox / 2 &&
@@ -101,6 +108,15 @@ void shape_once(GemmPlan& plan, const GemmProblem& problem, const DeviceFacts& d
     const bool less_padding = problem.n <= kMaxOnceN / 2 && ceil_div(problem.n, 128) % 2 == 1;
     plan.tile = problem.n <= kBox ? kBox : (less_padding ? 128 : 256);
     if (plan.tile == 256 || problem.n <= 128) plan.groups = 1;
+    // While all blocks run at once, the narrowest are done first.
+    for (const int tile : {128, kBox}) {
+      const int64_t n_blocks = ceil_div(problem.n, tile);
+      if (n_blocks > kMaxCluster || tile > plan.tile ||
+          count_blocks(problem, 1) * n_blocks > int64_t{2} * device.multiprocessors)
+        continue;
+      plan.tile = tile;
+      plan.groups = 1;
+    }
   }
   plan.tile = request.tile.value_or(plan.tile);
   plan.groups = request.groups.value_or(plan.groups);
@@ -167,9 +183,11 @@ void shape_sweep(GemmPlan& plan, const GemmProblem& problem, const DeviceFacts& 
   plan.band = ceil_div(request.band.value_or(band), plan.m_blocks) * plan.m_blocks;
 }
 
-int choose_stages(GemmPlan plan, const GemmProblem& problem) {
+int choose_stages(GemmPlan plan, const GemmProblem& problem, const DeviceFacts& device) {
   const auto k = static_cast<int>(problem.k);
-  const bool halves = shares_multiprocessor(plan, k);
+  const bool alone = plan.kind == GemmKind::kSweep &&
+                     count_blocks(problem, plan.groups) * plan.slices <= device.multiprocessors;
+  const bool halves = !alone && shares_multiprocessor(plan, k);
   plan.stages = kMaxStages;
   while (plan.stages > 2 && plan.shared_bytes(k) > (halves ? kHalfSharedBytes : kMaxSharedBytes))
     --plan.stages;
@@ -212,7 +230,7 @@ GemmPlan plan_gemm(const GemmProblem& problem, const DeviceFacts& device,
   if (plan.kind == GemmKind::kTwice)
     plan.groups = request.groups.value_or(choose_twice_groups(plan, problem, device));
   if (plan.kind == GemmKind::kSweep) shape_sweep(plan, problem, device, request);
-  plan.stages = request.stages.value_or(choose_stages(plan, problem));
+  plan.stages = request.stages.value_or(choose_stages(plan, problem, device));
   if (!runs(plan, problem, device))
     throw std::invalid_argument("no kernel runs " + to_string(plan));
   return plan;

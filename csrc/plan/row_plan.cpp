@@ -13,6 +13,7 @@ namespace {
 constexpr int kMaxWarpsPerBlock = kMaxThreadsPerBlock / kWarpSize;
 constexpr int kMaxStreamingThreads = 512;
 constexpr int kSharedBlock = 128;  // threads, where rows share a block
+constexpr int kAcrossBlock = 256;  // unless a row then leaves the registers
 constexpr int64_t kMiB = 1 << 20;
 
 int vector_length(Access access, int element_size) {
@@ -72,7 +73,8 @@ class ResidentPlanner {
       plan.threads = threads;
       // Few rows spread over the multiprocessors, but many small blocks start slowly.
       const int64_t share = power_of_two_above(problem_.rows * threads / device_.multiprocessors);
-      const auto block = static_cast<int>(std::clamp<int64_t>(share, kWarpSize, kSharedBlock));
+      const int most = plan.vectors == 1 ? 2 * kSharedBlock : kSharedBlock;
+      const auto block = static_cast<int>(std::clamp<int64_t>(share, kWarpSize, most));
       plan.rows_per_block = request.block.value_or(block) / threads;
     } else {
       const int warps = ceil_div(threads, kWarpSize);
@@ -113,7 +115,7 @@ class ResidentPlanner {
     // Beyond this, the exchange between warps costs more than shorter threads save.
     const int most = device_.max_cluster > 1 ? 2048 : 512;
     if (holds_row(1) && threads_for(1) <= most) return 1;
-    return device_.max_cluster == 1 && exists(2) && threads_for(2) <= most ? 2 : kUsualVectors;
+    return exists(2) && threads_for(2) <= 512 ? 2 : kUsualVectors;
   }
 
   // Instructions for each vector of the row, in units of what one vector itself takes: a thread
@@ -214,8 +216,9 @@ class ResidentPlanner {
     if (bytes <= 16 * kMiB) {
       // A wave or two: each row is asked for while the previous kernel drains.
       if (row_bytes >= 512) plan.prefetch_rows = 0;
-    } else if (plan.cluster > 1 || (problem_.streams == 1 && row_bytes >= 4096) ||
-               (access_ != Access::kAligned && row_bytes >= 2048)) {
+    } else if (plan.cluster > 1 ||
+               (problem_.streams == 1 && row_bytes >= (problem_.heavy ? 2048 : 4096)) ||
+               (access_ == Access::kShifted && row_bytes >= 2048)) {
       // These have too few loads in flight by themselves. Further ahead measured slower.
       plan.prefetch_rows = static_cast<int>(ceil_div(4 * kMiB, row_bytes));
     }
@@ -252,8 +255,8 @@ void shape_across(RowPlan& plan, int rows, const RowProblem& problem, const Devi
   plan.rows_per_block = rows;
   const int64_t wanted = ceil_div(problem.width, kMixedVectorLength * plan.vectors);
   const int per_warp = std::max(kWarpSize / rows, 1);
-  const bool roomy = wanted * rows > int64_t{device.max_cluster} * kMaxAcrossThreads / 4;
-  const int most = request.block.value_or(kMaxAcrossThreads / (roomy ? 1 : 2)) / rows;
+  const bool small = wanted * rows <= int64_t{device.max_cluster} * kAcrossBlock;
+  const int most = request.block.value_or(small ? kAcrossBlock : kMaxAcrossThreads) / rows;
   // Each block of a cluster has a thread for every other, and room for what they send.
   const int most_blocks = std::max(std::min(device.max_cluster, most), 1);
   plan.streaming = request.streaming.value_or(plan.access == Access::kDouble ||
@@ -265,23 +268,40 @@ void shape_across(RowPlan& plan, int rows, const RowProblem& problem, const Devi
 }
 
 // The rows to a block of Scope::kAcross, or 0 where the other scopes are faster.
-int rows_across(const RowProblem& problem) {
-  if (!problem.across || problem.grouped || problem.rows < 8) return 0;
-  const int sector = 32 / std::min(problem.element_size, 4);
-  const int64_t parts = power_of_two_above(ceil_div(problem.width, 16));
-  const int64_t rows = std::clamp<int64_t>(kSharedBlock / parts, sector, kSharedBlock);
-  return static_cast<int>(std::min(rows, power_of_two_above(problem.rows)));
+int rows_across(const RowProblem& problem, const DeviceFacts& device) {
+  constexpr int kFewest = 8;
+  const int64_t elements = problem.rows * problem.width;
+  if (!problem.across || problem.grouped || problem.rows < kFewest || elements < 512) return 0;
+  const int64_t parts =
+      power_of_two_above(ceil_div(problem.width, kMixedVectorLength * kUsualVectors));
+  // Stores want whole sectors, and two are faster as long as the rows stay in registers. A result
+  // that runs the other way gets them from more columns instead.
+  int rows = kFewest;
+  if (problem.result_across && elements > int64_t{device.multiprocessors} * 16384) {
+    rows = 64 / std::min(problem.element_size, 4);
+    if (rows * parts > int64_t{kAcrossBlock} * std::min(device.max_cluster, kAcrossBlock / rows))
+      rows /= 2;
+  }
+  return static_cast<int>(
+      std::min(std::max<int64_t>(rows, kSharedBlock / parts), power_of_two_above(problem.rows)));
+}
+
+// Whether unaligned rows are better moved element by element than realigned.
+bool are_few_or_narrow(const RowProblem& problem, const DeviceFacts& device) {
+  if (problem.width < (problem.heavy || problem.element_size * problem.streams >= 8 ? 128 : 16))
+    return true;
+  // A wide row also pays for its many warps' exchange.
+  return problem.width <=
+             std::min<int64_t>(16384, capacity(problem, device, Access::kElements, 1)) &&
+         problem.rows * problem.width * std::max<int64_t>(problem.width / 4096, 1) <=
+             int64_t{device.multiprocessors} * 3600;
 }
 
 Access choose_access(const RowProblem& problem, const DeviceFacts& device,
                      const PlanRequest& request) {
   Access access = std::max(problem.access, request.access.value_or(problem.access));
-  if (access == Access::kShifted && !request.access) {
-    const bool few =
-        problem.rows * problem.width <= int64_t{device.multiprocessors} * 2048 &&
-        problem.width <= std::min<int64_t>(8192, capacity(problem, device, Access::kElements, 1));
-    if (few || problem.width < (problem.heavy ? 64 : 16)) access = Access::kElements;
-  }
+  if (access == Access::kShifted && !request.access && are_few_or_narrow(problem, device))
+    access = Access::kElements;
   if (access != Access::kAligned && problem.wide_parameters)
     access = std::max(access, Access::kMixed);
   return fits_in_registers(access, problem, device) ? access : std::max(access, Access::kMixed);
@@ -356,13 +376,17 @@ int count_dense_outputs(const Rows& rows, int first, int slots) {
   return count;
 }
 
+bool runs_across(const Rows& rows, int slot) {
+  const Rows::Operand& operand = rows.operand[slot];
+  return rows.column_step[slot] > std::max<int64_t>(operand.step[0], size_of(operand.dtype));
+}
+
 RowProblem describe_problem(const Rows& rows, int streams, Features parameters) {
   const bool wide = rows.features.has(kWideParameters);
   const Access access = classify(rows, wide ? parameters : Features{});
   RowProblem problem{rows.count, rows.width, access, size_of(rows.dtype(0)), 0, streams};
   for (int slot = 0; slot < streams; ++slot) problem.streams += rows.features.has(slot) ? 1 : 0;
-  problem.across =
-      rows.column_step[0] > std::max<int64_t>(rows.operand[0].step[0], problem.element_size);
+  problem.across = runs_across(rows, 0);
   problem.wide_parameters = wide;
   return problem;
 }
@@ -376,7 +400,7 @@ RowPlan plan_rows(const RowProblem& problem, const DeviceFacts& device,
   RowPlan plan;
   plan.access = choose_access(problem, device, request);
   plan.streaming = request.streaming.value_or(!fits_in_registers(plan.access, problem, device));
-  if (const int rows = request.across.value_or(rows_across(problem)); rows > 0) {
+  if (const int rows = request.across.value_or(rows_across(problem, device)); rows > 0) {
     shape_across(plan, rows, problem, device, request);
   } else if (plan.streaming) {
     shape_streaming(plan, problem, device, request);

@@ -19,7 +19,8 @@ struct RowProblem {
   int streams = 1;               // operands that are read once per row
   int most_streams = 1;          // that the operation can have
   int dense_outputs = 0;         // all of them, if each is contiguous and aligned as a whole
-  bool across = false;           // neighbouring rows are closer in memory than neighbouring columns
+  bool across = false;           // see runs_across; of the first operand
+  bool result_across = false;    // and of the result
   bool general = false;          // no special form of the operation matches
   bool heavy = false;            // the operation's kernels all need the registers of general ones
   bool grouped = false;          // groups of columns are reduced, each within a warp
@@ -60,6 +61,9 @@ Access classify(const Rows& rows, Features wide = {});
 
 // Whether the operands among `parameters` are float32, beside a first one of half precision.
 bool are_wide(const Rows& rows, Features parameters);
+
+// Whether the operand's neighbouring rows are closer in memory than its neighbouring columns.
+bool runs_across(const Rows& rows, int slot);
 
 // The first `streams` operands are those that are read once per row.
 RowProblem describe_problem(const Rows& rows, int streams, Features parameters);

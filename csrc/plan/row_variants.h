@@ -46,27 +46,38 @@ struct Variant {
     if (streaming || scope == Scope::kAcross)
       return access == Access::kMixed && vectors == kUsualVectors;
     if (access == Access::kElements) return vectors == 1;
+    // Mixed kernels read unaligned float32 rows as fast.
+    if (access == Access::kShifted && heavy) return vectors == kUsualVectors && vector_length == 8;
     switch (vectors) {
       case 1:
+        return access != Access::kShifted;
       case 2:
-        return access == Access::kAligned || (access == Access::kShifted && !heavy) ||
-               (access == Access::kMixed && vectors == 1);
+        return access != Access::kMixed;
       case 3:  // would leave a warp's span no whole branch of the reduction's tree
-        return access == Access::kAligned && scope == Scope::kWarp;
+        return access != Access::kMixed && scope == Scope::kWarp;
       case 8:  // keep the widest float32 rows in registers
         return scope == Scope::kCluster && vector_length == 4 &&
-               (most_streams == 1 || access == Access::kMixed);
+               (most_streams == 1 || access != Access::kAligned);
       default:
         return vectors == kUsualVectors;
     }
   }
 
-  // Special forms are compiled only where they measured faster.
-  constexpr bool has_special_forms() const {
-    if (access == Access::kAligned) return vectors != 2 || scope != Scope::kCluster;
-    if (access == Access::kElements) return scope != Scope::kCluster;
-    return access == Access::kShifted && !heavy &&
-           (vectors >= kUsualVectors || (vectors == 2 && scope == Scope::kWarp));
+  // How many of the operation's first forms are compiled too. They are where they measured faster.
+  constexpr int special_forms(int all) const {
+    switch (access) {
+      case Access::kAligned:
+        return vectors != 2 || scope != Scope::kCluster ? all : 0;
+      case Access::kShifted:
+        if (heavy || (vectors == 2 && scope != Scope::kWarp)) return 0;
+        return vectors < 8 || most_streams == 1 ? all : 0;
+      case Access::kElements:
+        return all;
+      case Access::kMixed:  // for the plain softmax that follows a product
+        return most_streams == 1 && all > 0 ? 1 : 0;
+      default:
+        return 0;
+    }
   }
 
   // A thread's. Spills cost a fifth of the bandwidth; the occupancy that 80 take, little.
