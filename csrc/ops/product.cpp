@@ -162,15 +162,24 @@ void multiply_into(const at::Tensor& logits, const Product& product) {
   const int64_t m = a.size(-2);
   const int64_t n = b.size(-1);
   const int64_t k = a.size(-1);
+  // cuBLAS's fast kernels for tensor cores want what the copy engine does.
+  const bool on_tensor_cores = logits.is_cuda() && a.element_size() == 2 && m > 1;
+  if (on_tensor_cores && k > 0 && is_addressable(b) && bytes_to_copy(a) <= kMaxCopiedBytes / 4)
+    a = addressable(a);
   if (k == 0) {
     logits.zero_();
   } else if (const int64_t whole = n / kAlignedElements * kAlignedElements;
-             logits.is_cuda() && a.element_size() == 2 && m > 1 && whole != n && whole >= 1024) {
-    // On tensor cores, cuBLAS takes up to eight times as long for an n that is no multiple of 8.
-    for (const auto& [first, count] : {std::pair(int64_t{0}, whole), std::pair(whole, n - whole)}) {
-      multiply_into(logits.narrow(-1, first, count),
-                    {a, b.narrow(-1, first, count), product.options, product.outputs});
-    }
+             on_tensor_cores && whole != n && whole >= 1024 && is_addressable(b, -2)) {
+    // cuBLAS takes up to eight times as long for an n that is no multiple of 8, however small.
+    const auto multiply_columns = [&](const at::Tensor& target, int64_t first) {
+      multiply_into(target,
+                    {a, b.narrow(-1, first, target.size(-1)), product.options, product.outputs});
+    };
+    multiply_columns(logits.narrow(-1, 0, whole), 0);
+    at::Tensor last = logits.narrow(-1, n - kAlignedElements, kAlignedElements);
+    const at::Tensor aligned = new_workspace(last.sizes(), product);
+    multiply_columns(aligned, n - kAlignedElements);
+    last.copy_(aligned);
   } else if (logits.numel() == m * n) {
     at::Tensor out = logits.view({m, n});
     a = a.view({m, k});

@@ -13,7 +13,6 @@ namespace {
 constexpr int kMaxWarpsPerBlock = kMaxThreadsPerBlock / kWarpSize;
 constexpr int kMaxStreamingThreads = 512;
 constexpr int kSharedBlock = 128;  // threads, where rows share a block
-constexpr int kAcrossBlock = 256;  // unless a row then leaves the registers
 constexpr int64_t kMiB = 1 << 20;
 
 int vector_length(Access access, int element_size) {
@@ -62,8 +61,8 @@ class ResidentPlanner {
         device_(device),
         row_vectors_(
             static_cast<int>(ceil_div(problem.width, vector_length(access, problem.element_size)))),
-        // Above 512 threads a multiprocessor, issuing the instructions takes longer than waiting.
-        latency_bound_(problem.rows <= device.multiprocessors * 512 / row_vectors_ ||
+        // Beyond this, issuing the instructions takes longer than waiting.
+        latency_bound_(fits_at_once(row_vectors_ <= kWarpSize ? 1024 : 512) ||
                        problem.rows * device.max_cluster <= device.multiprocessors) {}
 
   void shape(RowPlan& plan, const PlanRequest& request) const {
@@ -95,6 +94,11 @@ class ResidentPlanner {
     return static_cast<int>(power_of_two_above(std::max(threads, vectors)));
   }
 
+  // Whether so many threads on each multiprocessor hold all rows, at one vector each.
+  bool fits_at_once(int threads) const {
+    return problem_.rows * threads_for(1) <= int64_t{device_.multiprocessors} * threads;
+  }
+
   bool exists(int vectors) const {
     const Scope scope = threads_for(vectors) <= kWarpSize ? Scope::kWarp : Scope::kBlock;
     return variant_of(problem_, access_, vectors, scope).exists();
@@ -108,7 +112,10 @@ class ResidentPlanner {
     // With one stream, eight pay from the width at which even they need a cluster.
     const bool eight_pay = problem_.most_streams == 1 && threads_for(8) > kMaxThreadsPerBlock;
     if (holds_row(8) && (eight_pay || !holds_row(kUsualVectors))) return 8;
-    return latency_bound_ ? fewest_vectors() : throughput_vectors();
+    if (latency_bound_) return fewest_vectors();
+    if (access_ == Access::kAligned && fits_at_once(1024) && threads_for(2) <= 512)
+      return threads_for(3) <= kWarpSize ? 3 : 2;
+    return throughput_vectors();
   }
 
   int fewest_vectors() const {
@@ -129,7 +136,7 @@ class ResidentPlanner {
   // multiprocessors can issue the instructions and start the blocks in time.
   bool keeps_up(int vectors) const {
     const double slack = DeviceFacts{}.bytes_per_clock / device_.bytes_per_clock;
-    const double one_stream = problem_.most_streams == 1 ? 2.25 : 1.65;
+    const double one_stream = problem_.most_streams == 1 ? 2.25 : 1.62;
     const double budget = (problem_.streams > 1 ? 2.9 : one_stream) *
                           (problem_.element_size == 4 ? 1.35 : 1) *
                           (problem_.general || problem_.heavy ? 0.8 : 1);
@@ -148,16 +155,17 @@ class ResidentPlanner {
     int best = kUsualVectors;
     for (const int vectors : {3, 2, 1}) {
       if (!exists(vectors) || threads_for(vectors) > (vectors == 1 ? 2 : 256)) continue;
-      if (issue_cost(vectors) < issue_cost(best)) best = vectors;
+      if (issue_cost(vectors) < issue_cost(best) * (long_launch ? 1 : 0.9)) best = vectors;
     }
     return best;
   }
 
   // For few rows: blocks of four warps, one for each scheduler, while multiprocessors are free.
-  // Up to eight warps, the cluster's exchange costs more than it saves.
+  // For few warps, the cluster's exchange costs more than it saves.
   int spreading_cluster(int warps) const {
     const int free = static_cast<int>(device_.multiprocessors / problem_.rows);
-    const int wanted = warps <= 8 ? 1 : std::min(ceil_div(warps, warps <= 64 ? 4 : 8), free);
+    const int wanted =
+        warps <= (free > 2 ? 8 : 12) ? 1 : std::min(ceil_div(warps, warps <= 64 ? 4 : 8), free);
     const int most = std::min(device_.max_cluster, warps <= 64 ? 8 : 16);
     return std::min(std::max(std::min(wanted, most), ceil_div(warps, 16)), device_.max_cluster);
   }
@@ -209,10 +217,10 @@ class ResidentPlanner {
     const int64_t bytes = problem_.rows * row_bytes;
     const int64_t warps = problem_.rows * plan.threads * plan.cluster / kWarpSize;
     // The next kernel's waiting blocks must not take the room that this one's still need.
-    plan.early_trigger = latency_bound_ || (plan.scope() != Scope::kWarp &&
+    plan.early_trigger = latency_bound_ || ((plan.scope() != Scope::kWarp || fits_at_once(1024)) &&
                                             warps * 2 <= int64_t{device_.multiprocessors} *
                                                              room_for_warps(plan.vectors));
-    if (bytes <= kMiB) return;
+    if (bytes <= 2 * kMiB) return;
     if (bytes <= 16 * kMiB) {
       // A wave or two: each row is asked for while the previous kernel drains.
       if (row_bytes >= 512) plan.prefetch_rows = 0;
@@ -246,6 +254,13 @@ void shape_streaming(RowPlan& plan, const RowProblem& problem, const DeviceFacts
     plan.rows_per_block = kSharedBlock / plan.threads;
 }
 
+// The most columns that stay in registers, if blocks of so many threads take `rows` each. Each
+// block of a cluster needs a thread of every row for each other block.
+int64_t capacity_across(int block, int rows, const DeviceFacts& device) {
+  return int64_t{block / rows} * std::min(device.max_cluster, block / rows) * kUsualVectors *
+         kMixedVectorLength;
+}
+
 // A block takes `rows` neighbouring rows, and each of its threads a few columns of one.
 void shape_across(RowPlan& plan, int rows, const RowProblem& problem, const DeviceFacts& device,
                   const PlanRequest& request) {
@@ -255,9 +270,10 @@ void shape_across(RowPlan& plan, int rows, const RowProblem& problem, const Devi
   plan.rows_per_block = rows;
   const int64_t wanted = ceil_div(problem.width, kMixedVectorLength * plan.vectors);
   const int per_warp = std::max(kWarpSize / rows, 1);
-  const bool small = wanted * rows <= int64_t{device.max_cluster} * kAcrossBlock;
-  const int most = request.block.value_or(small ? kAcrossBlock : kMaxAcrossThreads) / rows;
-  // Each block of a cluster has a thread for every other, and room for what they send.
+  int block = kSharedBlock;
+  while (block < kMaxAcrossThreads && problem.width > capacity_across(block, rows, device))
+    block *= 2;
+  const int most = request.block.value_or(block) / rows;
   const int most_blocks = std::max(std::min(device.max_cluster, most), 1);
   plan.streaming = request.streaming.value_or(plan.access == Access::kDouble ||
                                               wanted > int64_t{most} * most_blocks);
@@ -272,15 +288,18 @@ int rows_across(const RowProblem& problem, const DeviceFacts& device) {
   constexpr int kFewest = 8;
   const int64_t elements = problem.rows * problem.width;
   if (!problem.across || problem.grouped || problem.rows < kFewest || elements < 512) return 0;
+  // Few rows that would stream are better off with a cluster each.
+  if (problem.rows < 6 * kFewest &&
+      problem.width > capacity_across(kMaxAcrossThreads, kFewest, device))
+    return 0;
   const int64_t parts =
       power_of_two_above(ceil_div(problem.width, kMixedVectorLength * kUsualVectors));
   // Stores want whole sectors, and two are faster as long as the rows stay in registers. A result
   // that runs the other way gets them from more columns instead.
   int rows = kFewest;
-  if (problem.result_across && elements > int64_t{device.multiprocessors} * 16384) {
+  if (problem.result_across && elements > int64_t{device.multiprocessors} * 8192) {
     rows = 64 / std::min(problem.element_size, 4);
-    if (rows * parts > int64_t{kAcrossBlock} * std::min(device.max_cluster, kAcrossBlock / rows))
-      rows /= 2;
+    if (problem.width > capacity_across(2 * kSharedBlock, rows, device)) rows /= 2;
   }
   return static_cast<int>(
       std::min(std::max<int64_t>(rows, kSharedBlock / parts), power_of_two_above(problem.rows)));
