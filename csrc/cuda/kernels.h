@@ -10,7 +10,6 @@ namespace fused_norm::cuda {
 struct Tuning {
   int prefetch_rows;
   int slab_bytes;
-  bool early_trigger;
 };
 
 // Each is defined in kernels.cuh and instantiated in a file of its own, to compile in parallel.

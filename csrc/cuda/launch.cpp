@@ -110,7 +110,7 @@ void launch(const void* kernel, const LaunchShape& shape, void** arguments,
 
 void launch_rows(const void* kernel, const RowPlan& plan, const void* op, uint32_t rows,
                  const DeviceFacts& device, cudaStream_t stream) {
-  Tuning tuning{plan.prefetch_rows, plan.slab_bytes, plan.early_trigger};
+  Tuning tuning{plan.prefetch_rows, plan.slab_bytes};
   std::array<void*, 2> arguments{&tuning, const_cast<void*>(op)};
   const dim3 block = plan.across ? dim3(plan.rows_per_block, plan.threads)
                                  : dim3(plan.threads, plan.rows_per_block);

@@ -12,7 +12,9 @@ class Mask {
   FN_KERNEL void fetch(const Rows& rows, int slot, const Span& span) {
     const int64_t step = rows.column_step[slot];
     const std::byte* start = rows.address(slot, span.row, span.first * step);
-    if (step == 1) [[likely]] {
+    if (step == 1 && (reinterpret_cast<uintptr_t>(start) | span.count) % kLength == 0) [[likely]] {
+      fetch_vectors(start, span);
+    } else if (step == 1) {
       fetch_words(start, rows.end[slot], span);
     } else {
       fetch_bytes(start, step, span);
@@ -26,6 +28,21 @@ class Mask {
 
  private:
   static constexpr int kWords = kLength / 4;
+
+  FN_KERNEL void fetch_vectors(const std::byte* start, const Span& span) {
+    using Vector = std::conditional_t<kWords == 1, uint32_t, uint64_t>;
+    shift_ = 0;
+#pragma unroll
+    for (int k = 0; k < kVectors; ++k) {
+      const int offset = span.vector(k) * kLength;
+      set(k, ptx::load<Vector>(start + offset, offset < span.count));
+    }
+  }
+
+  FN_KERNEL void set(int k, uint64_t bytes) {
+#pragma unroll
+    for (int i = 0; i <= kWords; ++i) words_[k][i] = i < kWords ? bytes >> i * 32 : 0;
+  }
 
   FN_KERNEL void fetch_words(const std::byte* start, uint32_t end, const Span& span) {
     const int skew = reinterpret_cast<uintptr_t>(start) % 4;
@@ -73,8 +90,7 @@ class Mask {
         bytes |= uint64_t{__ldca(reinterpret_cast<const uint8_t*>(start + (first + i) * step))}
                  << i * 8;
       }
-#pragma unroll
-      for (int i = 0; i <= kWords; ++i) words_[k][i] = i < kWords ? bytes >> i * 32 : 0;
+      set(k, bytes);
     }
   }
 

@@ -94,7 +94,7 @@ class ResidentRow : public RowBase<Op, Io, kScope> {
     } else {
       ptx::wait_for_previous_kernel();
     }
-    if (tuning.early_trigger) ptx::let_next_kernel_start();
+    ptx::let_next_kernel_start();
     if constexpr (kScope == Scope::kCluster && Io::kWholeVectors)
       io_.span.route = ptx::Route::kPastL1;
     if constexpr (Io::kStages)
@@ -136,7 +136,6 @@ class ResidentRow : public RowBase<Op, Io, kScope> {
 
   template <class Store>
   FN_KERNEL void finish(Store store) {
-    if (!tuning_.early_trigger) ptx::let_next_kernel_start();
     store(io_, tile_, ahead_);
     if constexpr (Io::kStages) Slabs<Op>(this->op_.rows, tuning_.slab_bytes).write(this->features_);
   }

@@ -21,6 +21,7 @@ namespace {
 constexpr int64_t kAlignedElements = 8;
 // An operand that the copy engine cannot address is copied first, if it is no larger than this.
 constexpr int64_t kMaxCopiedBytes = 32 << 20;
+constexpr int64_t kMaxCopiedForBlas = 8 << 20;  // beside a workspace
 
 DeviceFacts facts_of(c10::Device device) {
 #ifdef FN_WITH_CUDA
@@ -142,6 +143,7 @@ GemmPlan plan_product(const Product& product, int64_t batch) {
   const DeviceFacts device = facts_of(a.device());
   GemmProblem problem{batch, a.size(-2), b.size(-1), a.size(-1)};
   problem.log_prob = !outputs.result.defined();
+  problem.aligned = is_addressable(b) && bytes_to_copy(a) <= kMaxCopiedForBlas;
   problem.fusable =
       device.warpgroup_products && has_half_operands(product) &&
       logits_dtype(product) == at::kFloat &&
@@ -164,12 +166,13 @@ void multiply_into(const at::Tensor& logits, const Product& product) {
   const int64_t k = a.size(-1);
   // cuBLAS's fast kernels for tensor cores want what the copy engine does.
   const bool on_tensor_cores = logits.is_cuda() && a.element_size() == 2 && m > 1;
-  if (on_tensor_cores && k > 0 && is_addressable(b) && bytes_to_copy(a) <= kMaxCopiedBytes / 4)
+  if (on_tensor_cores && k > 0 && is_addressable(b) && bytes_to_copy(a) <= kMaxCopiedForBlas)
     a = addressable(a);
   if (k == 0) {
     logits.zero_();
   } else if (const int64_t whole = n / kAlignedElements * kAlignedElements;
-             on_tensor_cores && whole != n && whole >= 1024 && is_addressable(b, -2)) {
+             on_tensor_cores && whole != n && whole > 0 && is_addressable(b, -2) &&
+             (k >= 2048 || logits.numel() * k >= 1 << 27)) {
     // cuBLAS takes up to eight times as long for an n that is no multiple of 8, however small.
     const auto multiply_columns = [&](const at::Tensor& target, int64_t first) {
       multiply_into(target,

@@ -30,8 +30,11 @@ double memory_time(const GemmProblem& p) {
 
 double workspace_time(const GemmProblem& p) {
   const double logits = static_cast<double>(p.batch) * static_cast<double>(p.m * p.n);
-  return 3.8 + 1.1 * std::max(2 * logits * static_cast<double>(p.k) / 700e6, memory_time(p)) +
-         logits * 2.1e-6;
+  const auto k = static_cast<double>(p.k);
+  // An n that is no multiple of 8 takes a slow kernel, or a second pass over `a`.
+  const double ragged = p.n % 8 == 0 ? 0 : 5 + 1e-3 * k + memory_time({p.batch, p.m, 8, p.k});
+  const double product = 2 * logits * k / (p.aligned ? 700e6 : 90e6);
+  return 3.8 + 1.1 * std::max(product, memory_time(p)) + ragged + logits * 2.1e-6;
 }
 
 struct OnceShape {

@@ -35,6 +35,7 @@ struct GemmProblem {
   int64_t k = 0;
   bool fusable = false;  // half-precision operands, on a device that runs the fused kernels
   bool log_prob = false;
+  bool aligned = true;  // the operands suit cuBLAS's fast kernels
 };
 
 struct GemmPlan {

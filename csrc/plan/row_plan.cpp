@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <stdexcept>
 
 #include "core/arithmetic.h"
@@ -12,7 +13,8 @@ namespace {
 
 constexpr int kMaxWarpsPerBlock = kMaxThreadsPerBlock / kWarpSize;
 constexpr int kMaxStreamingThreads = 512;
-constexpr int kSharedBlock = 128;  // threads, where rows share a block
+constexpr int kSharedBlock = 128;                        // threads, where rows share a block
+constexpr int kNarrow = kWarpSize * kMixedVectorLength;  // columns
 constexpr int64_t kMiB = 1 << 20;
 
 int vector_length(Access access, int element_size) {
@@ -70,11 +72,9 @@ class ResidentPlanner {
     const int threads = threads_for(plan.vectors);
     if (threads <= kWarpSize && request.cluster.value_or(1) == 1) {
       plan.threads = threads;
-      // Few rows spread over the multiprocessors, but many small blocks start slowly.
-      const int64_t share = power_of_two_above(problem_.rows * threads / device_.multiprocessors);
-      const int most = plan.vectors == 1 ? 2 * kSharedBlock : kSharedBlock;
-      const auto block = static_cast<int>(std::clamp<int64_t>(share, kWarpSize, most));
-      plan.rows_per_block = request.block.value_or(block) / threads;
+      // Many small blocks start slowly.
+      const bool many = plan.vectors == 1 && !fits_at_once(kSharedBlock);
+      plan.rows_per_block = request.block.value_or(kSharedBlock * (many ? 2 : 1)) / threads;
     } else {
       const int warps = ceil_div(threads, kWarpSize);
       plan.cluster = request.cluster.value_or(
@@ -82,7 +82,7 @@ class ResidentPlanner {
       plan.threads = ceil_div(warps, plan.cluster) * kWarpSize;
     }
     stage(plan, request);
-    overlap_with_neighbours(plan);
+    choose_prefetch(plan);
   }
 
  private:
@@ -109,9 +109,13 @@ class ResidentPlanner {
 
   int choose_vectors() const {
     if (access_ == Access::kElements) return 1;
-    // With one stream, eight pay from the width at which even they need a cluster.
-    const bool eight_pay = problem_.most_streams == 1 && threads_for(8) > kMaxThreadsPerBlock;
+    // Eight pay from the width at which even they need a cluster or, with more streams, a large
+    // one.
+    const int least = kMaxThreadsPerBlock * (problem_.most_streams == 1 ? 1 : 2);
+    const bool eight_pay = !latency_bound_ && threads_for(8) > least;
     if (holds_row(8) && (eight_pay || !holds_row(kUsualVectors))) return 8;
+    // The few lanes of a narrow row would each store to a sector of their own.
+    if (access_ == Access::kMixed && problem_.width % 4 != 0 && problem_.width < kNarrow) return 1;
     if (latency_bound_) return fewest_vectors();
     if (access_ == Access::kAligned && fits_at_once(1024) && threads_for(2) <= 512)
       return threads_for(3) <= kWarpSize ? 3 : 2;
@@ -189,10 +193,11 @@ class ResidentPlanner {
           per_block * cluster > kMaxWarpsPerRow)
         continue;
       const int blocks = room / per_block;
+      // A cluster lies within about 16 multiprocessors, and with a block on each it may waste some.
+      const double taken = blocks > 1 ? cluster : 16.0 / std::floor(16.0 / cluster);
       // Few blocks load and compute in step, and large clusters are hard to place.
-      const double score =
-          1.0 * blocks * warps / cluster * (1 - 0.3 / blocks) * (1 - 0.007 * cluster);
-      if (score > best_score) {
+      const double score = blocks * warps / taken * (1 - 0.3 / blocks) * (1 - 0.007 * taken);
+      if (score >= best_score) {
         best = cluster;
         best_score = score;
       }
@@ -212,14 +217,9 @@ class ResidentPlanner {
     plan.slab_bytes = plan.rows_per_block * row_bytes;
   }
 
-  void overlap_with_neighbours(RowPlan& plan) const {
+  void choose_prefetch(RowPlan& plan) const {
     const int64_t row_bytes = read_per_row();
     const int64_t bytes = problem_.rows * row_bytes;
-    const int64_t warps = problem_.rows * plan.threads * plan.cluster / kWarpSize;
-    // The next kernel's waiting blocks must not take the room that this one's still need.
-    plan.early_trigger = latency_bound_ || ((plan.scope() != Scope::kWarp || fits_at_once(1024)) &&
-                                            warps * 2 <= int64_t{device_.multiprocessors} *
-                                                             room_for_warps(plan.vectors));
     if (bytes <= 2 * kMiB) return;
     if (bytes <= 16 * kMiB) {
       // A wave or two: each row is asked for while the previous kernel drains.
@@ -307,13 +307,18 @@ int rows_across(const RowProblem& problem, const DeviceFacts& device) {
 
 // Whether unaligned rows are better moved element by element than realigned.
 bool are_few_or_narrow(const RowProblem& problem, const DeviceFacts& device) {
-  if (problem.width < (problem.heavy || problem.element_size * problem.streams >= 8 ? 128 : 16))
-    return true;
+  const int64_t read = int64_t{problem.element_size} * problem.streams;  // for each column
+  if (problem.width < kNarrow) {
+    const bool short_launch = problem.rows * problem.width * read <= 8 * kMiB;
+    if (problem.width < 16 || problem.heavy || read >= (short_launch ? 4 : 8)) return true;
+  }
+  if (problem.width > capacity(problem, device, Access::kElements, 1) ||
+      (problem.width > 16384 && !problem.heavy)) {
+    return false;
+  }
   // A wide row also pays for its many warps' exchange.
-  return problem.width <=
-             std::min<int64_t>(16384, capacity(problem, device, Access::kElements, 1)) &&
-         problem.rows * problem.width * std::max<int64_t>(problem.width / 4096, 1) <=
-             int64_t{device.multiprocessors} * 3600;
+  const int64_t cost = problem.rows * problem.width * ceil_div(problem.width, 6144);
+  return cost <= int64_t{device.multiprocessors} * 3600;
 }
 
 Access choose_access(const RowProblem& problem, const DeviceFacts& device,
@@ -427,7 +432,6 @@ RowPlan plan_rows(const RowProblem& problem, const DeviceFacts& device,
     ResidentPlanner(plan.access, problem, device).shape(plan, request);
   }
   plan.prefetch_rows = request.prefetch_rows.value_or(plan.prefetch_rows);
-  plan.early_trigger = request.early_trigger.value_or(plan.early_trigger);
   if (!runs(plan, problem, device))
     throw std::invalid_argument("no kernel runs " + to_string(plan));
   return plan;

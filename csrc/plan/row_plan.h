@@ -45,8 +45,7 @@ struct RowPlan {
   int cluster = 1;         // blocks per row
   int rows_per_block = 1;  // more than one only across, or if a row fits in a warp
   int prefetch_rows = -1;  // how far ahead each row prefetches one into L2; negative for never
-  bool early_trigger = false;  // the next kernel may start before this one loads, not stores
-  int slabs = 0;               // outputs that leave a block in one piece, of this size
+  int slabs = 0;           // outputs that leave a block in one piece, of this size
   int slab_bytes = 0;
 
   Scope scope() const {
@@ -80,7 +79,6 @@ struct PlanRequest {
   std::optional<int> cluster;
   std::optional<int> block;  // threads, where rows share a block or stream
   std::optional<int> prefetch_rows;
-  std::optional<bool> early_trigger;
   std::optional<bool> staged;  // where that is possible
 };
 

@@ -34,8 +34,7 @@ void bind_row_plans(py::module_& module) {
       .def_readwrite("cluster", &PlanRequest::cluster)
       .def_readwrite("block", &PlanRequest::block)
       .def_readwrite("prefetch_rows", &PlanRequest::prefetch_rows)
-      .def_readwrite("staged", &PlanRequest::staged)
-      .def_readwrite("early_trigger", &PlanRequest::early_trigger);
+      .def_readwrite("staged", &PlanRequest::staged);
 
   module.def(
       "plan_rows",
