@@ -59,7 +59,7 @@ def unusual_rows():
     for width in (1, 30, 1001, 4097):
         run_row_kernels(torch.float32, width, {})
     run_row_kernels(torch.float64, 1001, {})
-    with forced_plan(vectors=8, cluster=2):
+    with forced_plan(access="shifted", vectors=8, cluster=2):
         fused_norm.softmax(torch.randn(2, 5001, device="cuda"))
     fused_norm.softmax(torch.randn(200, 2001, device="cuda"), 0)
 

@@ -12,7 +12,7 @@ bf16, f16, f32 = torch.bfloat16, torch.float16, torch.float32
 
 # Each plan, with (m, n, k) that end early, on a boundary and just after one.
 PLANS = [
-    ({"kind": "workspace"}, [(5, 10, 3), (9, 131, 2048), (130, 300, 72)]),
+    ({"kind": "workspace"}, [(5, 10, 3), (9, 1031, 2104), (130, 300, 72)]),
     ({"kind": "workspace", "workspace_bytes": 200_000}, [(5, 10, 3), (300, 257, 40)]),
     ({"kind": "once", "tile": 64}, [(1, 1, 1), (64, 64, 64), (130, 200, 650)]),
     ({"kind": "once", "tile": 128}, [(17, 81, 24), (128, 128, 128), (129, 1000, 200)]),

@@ -4,6 +4,9 @@
 #include <ATen/ops/mm.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include <algorithm>
+#include <array>
+
 #ifdef FN_WITH_CUDA
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
@@ -21,7 +24,7 @@ namespace {
 constexpr int64_t kAlignedElements = 8;
 // An operand that the copy engine cannot address is copied first, if it is no larger than this.
 constexpr int64_t kMaxCopiedBytes = 32 << 20;
-constexpr int64_t kMaxCopiedForBlas = 8 << 20;  // beside a workspace
+constexpr size_t kMaxCopiedForBlas = 8 << 20;  // beside a workspace
 
 DeviceFacts facts_of(c10::Device device) {
 #ifdef FN_WITH_CUDA
@@ -76,6 +79,27 @@ at::Tensor addressable(const at::Tensor& tensor) {
     return addressable(tensor.mT()).mT();
   const at::Tensor source = without_repeats(tensor);
   return new_aligned(source.sizes(), source.scalar_type(), source).copy_(source);
+}
+
+// cuBLAS's fast kernels for tensor cores also want whole vectors along the contiguous dimension.
+bool suits_blas(const at::Tensor& tensor) {
+  return std::ranges::any_of(std::array{-1, -2}, [&](int64_t dim) {
+    return is_addressable(tensor, dim) && tensor.size(dim) % kAlignedElements == 0;
+  });
+}
+
+bool copy_suits_blas(const at::Tensor& a) {
+  return a.size(-1) % kAlignedElements == 0 && without_repeats(a).nbytes() <= kMaxCopiedForBlas;
+}
+
+// cuBLAS takes up to eight times as long for an n that is no multiple of 8, and longest for an odd
+// one. Taking its last columns apart costs two launches.
+bool splits_columns(const at::Tensor& logits, const at::Tensor& b) {
+  const int64_t m = logits.size(-2);
+  const int64_t n = logits.size(-1);
+  if (n < kAlignedElements || n % kAlignedElements == 0 || !is_addressable(b, -2)) return false;
+  return logits.numel() / m * std::max<int64_t>(m, kBox) * b.size(-2) >=
+         (n % 2 == 1 ? 1 << 27 : 1 << 30);
 }
 
 // The first row of each of a tensor's matrices, and the step to the next row.
@@ -143,7 +167,7 @@ GemmPlan plan_product(const Product& product, int64_t batch) {
   const DeviceFacts device = facts_of(a.device());
   GemmProblem problem{batch, a.size(-2), b.size(-1), a.size(-1)};
   problem.log_prob = !outputs.result.defined();
-  problem.aligned = is_addressable(b) && bytes_to_copy(a) <= kMaxCopiedForBlas;
+  problem.aligned = suits_blas(b) && (suits_blas(a) || copy_suits_blas(a));
   problem.fusable =
       device.warpgroup_products && has_half_operands(product) &&
       logits_dtype(product) == at::kFloat &&
@@ -164,21 +188,17 @@ void multiply_into(const at::Tensor& logits, const Product& product) {
   const int64_t m = a.size(-2);
   const int64_t n = b.size(-1);
   const int64_t k = a.size(-1);
-  // cuBLAS's fast kernels for tensor cores want what the copy engine does.
-  const bool on_tensor_cores = logits.is_cuda() && a.element_size() == 2 && m > 1;
-  if (on_tensor_cores && k > 0 && is_addressable(b) && bytes_to_copy(a) <= kMaxCopiedForBlas)
-    a = addressable(a);
+  const bool on_tensor_cores = logits.is_cuda() && a.element_size() == 2 && m > 1 && k > 0;
+  if (on_tensor_cores && !suits_blas(a) && suits_blas(b) && copy_suits_blas(a))
+    a = without_repeats(a).clone(at::MemoryFormat::Contiguous);
   if (k == 0) {
     logits.zero_();
-  } else if (const int64_t whole = n / kAlignedElements * kAlignedElements;
-             on_tensor_cores && whole != n && whole > 0 && is_addressable(b, -2) &&
-             (k >= 2048 || logits.numel() * k >= 1 << 27)) {
-    // cuBLAS takes up to eight times as long for an n that is no multiple of 8, however small.
+  } else if (on_tensor_cores && splits_columns(logits, b)) {
     const auto multiply_columns = [&](const at::Tensor& target, int64_t first) {
       multiply_into(target,
                     {a, b.narrow(-1, first, target.size(-1)), product.options, product.outputs});
     };
-    multiply_columns(logits.narrow(-1, 0, whole), 0);
+    multiply_columns(logits.narrow(-1, 0, n - n % kAlignedElements), 0);
     at::Tensor last = logits.narrow(-1, n - kAlignedElements, kAlignedElements);
     const at::Tensor aligned = new_workspace(last.sizes(), product);
     multiply_columns(aligned, n - kAlignedElements);

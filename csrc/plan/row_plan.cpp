@@ -288,6 +288,8 @@ int rows_across(const RowProblem& problem, const DeviceFacts& device) {
   constexpr int kFewest = 8;
   const int64_t elements = problem.rows * problem.width;
   if (!problem.across || problem.grouped || problem.rows < kFewest || elements < 512) return 0;
+  // Scattered loads cost less than the scattered stores of a ragged result.
+  if (!problem.result_across && problem.width % kMixedVectorLength != 0) return 0;
   // Few rows that would stream are better off with a cluster each.
   if (problem.rows < 6 * kFewest &&
       problem.width > capacity_across(kMaxAcrossThreads, kFewest, device))
