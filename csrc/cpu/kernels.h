@@ -9,7 +9,7 @@
 
 #include "core/arithmetic.h"
 #include "core/softmax.h"
-#include "plan/row_plan.h"
+#include "plan/row_variants.h"
 
 namespace fused_norm::cpu {
 

@@ -32,8 +32,7 @@ class LaneRows {
   Tile reduce(Reduction, Map map) {
     if (!cached_) {
       for_each_column([&](const Io& io, float* cached) {
-        __builtin_prefetch(io.starts[0] + 256);
-        __builtin_prefetch(io.starts[0] + 320);
+        prefetch(io.starts[Op::kInput]);
         op_.load(io).store(cached);
       });
     }
@@ -58,13 +57,18 @@ class LaneRows {
   template <class Store>
   void finish(Store store) {
     for_each_column([&](const Io& io, float* cached) {
-      __builtin_prefetch(io.starts[Op::kResult] + 256, 1);
-      __builtin_prefetch(io.starts[Op::kResult] + 320, 1);
+      prefetch(io.starts[Op::kResult]);
       store(io, Tile::loadu(cached), op_.request_for_store(io));
     });
   }
 
  private:
+  // Later rows of a column: the processor cannot follow so many columns by itself.
+  static void prefetch(const std::byte* column) {
+    __builtin_prefetch(column + 256);
+    __builtin_prefetch(column + 320);
+  }
+
   template <class Visit>
   void for_each_column(Visit visit) const {
     constexpr int kSlots = Op::kQuery;  // indices have no lanes
