@@ -5,6 +5,7 @@ from collections.abc import Callable
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from benchmarks.harness import Result
 
@@ -28,7 +29,7 @@ def bandwidth(results: list[Result]) -> Figure:
             axes, members, 1, lambda r: {k: r.moved_bytes / t / 1e3 for k, t in _times(r).items()}
         )
         axes.set(xlabel="width", ylabel="GB/s (higher is better)", ylim=(0, None))
-    return figure
+    return _with_legend(figure)
 
 
 def latency(results: list[Result]) -> Figure:
@@ -40,7 +41,10 @@ def latency(results: list[Result]) -> Figure:
     for axes, members in panels:
         _lines(axes, members, 0, _times)
         axes.set(xlabel="rows", ylabel="microseconds (lower is better)", yscale="log")
-    return figure
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    return _with_legend(figure)
 
 
 def error(results: list[Result]) -> Figure:
@@ -49,8 +53,7 @@ def error(results: list[Result]) -> Figure:
         _lines(axes, members, 1, lambda r: {OURS: r.errors["default"], "eager": r.errors["eager"]})
         axes.axhline(1, color=COLOURS[CEILING], linestyle="--", label="allowed")
         axes.set(xlabel="width", ylabel="worst error against float64 / allowed", ylim=(0, None))
-        axes.legend()
-    return figure
+    return _with_legend(figure)
 
 
 def speedups(results: list[Result], title: str = "") -> Figure:
@@ -105,4 +108,11 @@ def _lines(
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:.0f}")
     axes.grid(alpha=0.3)
-    axes.legend()
+
+
+def _with_legend(figure: Figure) -> Figure:
+    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.get_lines()}
+    figure.legend(
+        lines.values(), lines, loc="outside lower center", ncols=len(lines), frameon=False
+    )
+    return figure

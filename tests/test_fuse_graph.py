@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fused_norm
@@ -396,11 +398,22 @@ def test_the_pass_fuses_what_inductor_could_not_merge(tensors):
 
     torch.compiler.reset()
     arguments, report = (*tensors[:3], torch.randn(H, H).to(tensors[0])), Report()
-    options = {"post_grad_custom_pre_pass": InductorPass(report=report, min_elements=0)}
+    everywhere = InductorPass(report=report, min_elements=0, min_width=0)
+    options = {"post_grad_custom_pre_pass": everywhere}
     actual = torch.compile(function, options=options)(*arguments)
     torch.testing.assert_close(actual, function(*arguments), rtol=1e-5, atol=1e-4)
     assert [entry.what for entry in report.fused] == ["add + rms_norm"]
     assert "Inductor can merge" in str(report)
+
+
+@pytest.mark.parametrize(("width", "taken"), [(1001, 0), (4096, 0), (4097, 1), (65536, 1)])
+def test_on_cuda_the_inductor_pass_takes_only_rows_that_inductor_is_slow_on(width, taken):
+    with FakeTensorMode():
+        x, m = torch.empty(512, width, device="cuda"), torch.empty(width, 8, device="cuda")
+        graph = make_fx(lambda x, m: rms(x) @ m)(x, m).graph
+        InductorPass(report=(report := Report()))(graph)
+    assert len(report.fused) == taken
+    assert taken or "min_width" in str(report)
 
 
 def test_backward_through_a_fused_graph_raises(tensors):

@@ -34,12 +34,17 @@ class InductorPass(CustomGraphPass):
     """For `torch.compile(model, options={"post_grad_custom_pre_pass": InductorPass()})`.
 
     It leaves to Inductor whatever that could merge with neighbouring operators, and tensors of
-    fewer than `min_elements`, for which an operator's call costs more than Inductor's own.
+    fewer than `min_elements`, for which an operator's call costs more than Inductor's own. On CUDA
+    it also leaves norms narrower than `min_width`, or than a sixteenth of that if their width is
+    no multiple of 8: Inductor's kernels for those reach the memory limit too, and reuse buffers.
     """
 
-    def __init__(self, *, report: Report | None = None, min_elements: int = 1 << 18) -> None:
+    def __init__(
+        self, *, report: Report | None = None, min_elements: int = 1 << 18, min_width: int = 1 << 16
+    ) -> None:
         self.report = report
         self.min_elements = min_elements
+        self.min_width = min_width
 
     def __call__(self, graph: Graph) -> None:
         rewrite(graph, self.report or Report(), self._objection)
@@ -51,7 +56,7 @@ class InductorPass(CustomGraphPass):
         if self.report is not None:
             return None  # a cached graph would report nothing
         files = tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))
-        return get_hash_for_files(files, str(self.min_elements))
+        return get_hash_for_files(files, f"{self.min_elements} {self.min_width}")
 
     def _objection(self, match: Match, region: set[Node]) -> str | None:
         result = value(match.result)
@@ -59,6 +64,10 @@ class InductorPass(CustomGraphPass):
             return "it has fewer than min_elements"
         if "centered" not in match.arguments:
             return None if _is_fast_attention_map(match) else "Inductor is as fast"
+        rank = len(match.arguments.get("normalized_shape", [None]))
+        width = math.prod(map(nodes.typical, result.shape[-rank:]))
+        if result.is_cuda and width * (16 if width % 8 else 1) < self.min_width:
+            return "Inductor is as fast below min_width"
         tensors = [node for node in match.inputs() if nodes.is_float(node)]
         if len({result.dtype, *map(nodes.dtype, tensors)}) > 1 or any(
             nodes.typical(value(node).stride(-1)) != 1 for node in tensors

@@ -188,10 +188,6 @@ def _in_memory_order(
     order, *others = {nodes.memory_order(value(node)) for node in outputs}
     rank = len(order)
     if not others and order == tuple(range(rank)):
-        # A copy reads a transposed input faster than the kernels do.
-        input = arguments.get("input")
-        if input is not None and nodes.memory_order(value(input))[-1] != rank - 1:
-            arguments = arguments | {"input": Call(aten.contiguous.default, (input,))}
         return arguments, lambda result: result
     kept = len(arguments.get("normalized_shape", [None]))
     if others or "input" not in arguments or order[-kept:] != tuple(range(rank - kept, rank)):
