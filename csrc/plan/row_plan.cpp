@@ -291,7 +291,7 @@ int rows_across(const RowProblem& problem, const DeviceFacts& device) {
   // Scattered loads cost less than the scattered stores of a ragged result.
   if (!problem.result_across && problem.width % kMixedVectorLength != 0) return 0;
   // Few rows that would stream are better off with a cluster each.
-  if (problem.rows < 6 * kFewest &&
+  if (problem.rows < int64_t{6} * kFewest &&
       problem.width > capacity_across(kMaxAcrossThreads, kFewest, device))
     return 0;
   const int64_t parts =
