@@ -56,30 +56,64 @@ void pack_rows(const Panel& b, float* panel) {
   }
 }
 
-template <class T, int kRows>
-void dot(const float* a, int64_t rows, const Panel& b, float* sums) {
+// With kPaired each word is two bfloat16 values, which only AVX-512 is asked to multiply.
+template <bool kPaired>
+Tile<float> add_products(Tile<float> sums, const Tile<float>& a, const Tile<float>& b) {
+#ifdef CPU_CAPABILITY_AVX512
+  if constexpr (kPaired) {
+    for (const int i : {0, 1}) {
+      __m512 sum = sums[i];
+      asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(__m512(b[i])), "v"(__m512(a[i])));
+      sums[i] = sum;
+    }
+    return sums;
+  }
+#endif
+  return fmadd(a, b, sums);
+}
+
+// A pair that runs along k is already one word, and moves as a float would.
+Panel as_words(Panel b) {
+  b.depth /= 2;
+  b.k_step = sizeof(float);
+  b.dtype = DType::kFloat32;
+  return b;
+}
+
+// Up to kRows rows. Where registers allow, each load of them serves two columns.
+template <class T, int kRows, bool kPaired>
+[[gnu::flatten]] void dot(const float* a, int64_t rows, const Panel& b, float* sums) {
   constexpr int kSize = Tile<float>::size();
-  for (int64_t n = 0; n < b.columns; ++n) {
-    Tile<float> lanes[kRows];
+  constexpr int kColumns = kRows > 1 && kSize == 32 ? 2 : 1;
+  for (int64_t n = 0; n < b.columns; n += kColumns) {
+    Tile<float> lanes[kRows * kColumns];
 #pragma GCC unroll 8
-    for (Tile<float>& row : lanes) row = Tile<float>(0);
+    for (Tile<float>& sum : lanes) sum = Tile<float>(0);
     const auto add = [&](int64_t k, int64_t count) {
-      __builtin_prefetch(b.at(k, n) + 2048);
-      const Tile<float> column = read_line<T>(b.at(k, n), sizeof(T), count);
-#pragma GCC unroll 8
+      Tile<float> columns[kColumns];
+#pragma GCC unroll 2
+      for (int j = 0; j < kColumns; ++j) {
+        const std::byte* column = b.at(k, std::min(n + j, b.columns - 1));
+        for (size_t byte = 0; byte < kSize * sizeof(T); byte += 64)
+          __builtin_prefetch(column + (kColumns == 1 ? 2048 : kColumns * b.n_step) + byte);
+        columns[j] = read_line<T>(column, sizeof(T), count);
+      }
+#pragma GCC unroll 4
       for (int i = 0; i < kRows; ++i) {
-        const float* row = a + std::min<int64_t>(i, rows - 1) * b.depth + k;
-        lanes[i] =
-            fmadd(read_line<float>(reinterpret_cast<const std::byte*>(row), sizeof(float), count),
-                  column, lanes[i]);
+        const float* start = a + std::min<int64_t>(i, rows - 1) * b.depth + k;
+        const Tile<float> row =
+            read_line<float>(reinterpret_cast<const std::byte*>(start), sizeof(float), count);
+#pragma GCC unroll 2
+        for (int j = 0; j < kColumns; ++j)
+          lanes[i * kColumns + j] = add_products<kPaired>(lanes[i * kColumns + j], row, columns[j]);
       }
     };
     int64_t k = 0;
     for (; k + kSize <= b.depth; k += kSize) add(k, kSize);
     if (k < b.depth) add(k, b.depth - k);
 #pragma GCC unroll 8
-    for (int i = 0; i < kRows; ++i) {
-      sums[i * Panel::kColumns + n] =
+    for (int i = 0; i < kRows * kColumns; ++i) {
+      sums[i / kColumns * Panel::kColumns + n + i % kColumns] =
           at::vec::vec_reduce_all<float>(std::plus<>(), lanes[i][0] + lanes[i][1]);
     }
   }
@@ -88,27 +122,24 @@ void dot(const float* a, int64_t rows, const Panel& b, float* sums) {
 }  // namespace
 
 [[gnu::flatten]] void pack_panel(const Panel& piece, float* panel) {
-  Panel b = piece;
-  const bool along_k = b.runs_along_k();
-  if (along_k && b.paired) {
-    // A pair is already one word, and moves as a float would.
-    b.depth /= 2;
-    b.k_step = sizeof(float);
-    b.dtype = DType::kFloat32;
-  }
+  const bool along_k = piece.runs_along_k();
+  const Panel b = along_k && piece.paired ? as_words(piece) : piece;
   visit<float>(b.dtype, [&]<class T>(T) {
     along_k ? pack_transposed<T>(b, panel) : pack_rows<T>(b, panel);
   });
 }
 
-// `a` is contiguous and has at most kFewRows; b runs along k. The rows of `sums` are kColumns
-// apart.
+// `a` is contiguous, paired if b is, and has at most kFewRows; b runs along k. The rows of `sums`
+// are kColumns apart.
 [[gnu::flatten]] void multiply_few_rows(const float* a, int64_t rows, const Panel& b, float* sums) {
-  visit<float>(b.dtype, [&]<class T>(T) {
-    if (rows == 1) return dot<T, 1>(a, rows, b, sums);
-    if (rows <= 4) return dot<T, 4>(a, rows, b, sums);
-    dot<T, Panel::kFewRows>(a, rows, b, sums);
-  });
+  const auto run = [&]<class T, bool kPaired>(const Panel& panel) {
+    for (int64_t row = 0; row < rows; row += 4) {
+      const auto some = rows - row == 1 ? dot<T, 1, kPaired> : dot<T, 4, kPaired>;
+      some(a + row * panel.depth, rows - row, panel, sums + row * Panel::kColumns);
+    }
+  };
+  if (b.paired) return run.operator()<float, true>(as_words(b));
+  visit<float>(b.dtype, [&]<class T>(T) { run.template operator()<T, false>(b); });
 }
 
 }  // namespace fused_norm::cpu::CPU_CAPABILITY

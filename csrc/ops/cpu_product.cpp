@@ -45,19 +45,19 @@ bool takes_pairs(const at::Tensor& a, const at::Tensor& b) {
          a.size(-1) % 2 == 0 && multiplies_pairs();
 }
 
-// A dot product ends with a sum across lanes, which a short one does not pay for.
-bool takes_dot_products(const at::Tensor& a, const at::Tensor& b) {
-  const int64_t m = a.size(-2);
-  return m <= Panel::kFewRows / (takes_pairs(a, b) ? 2 : 1) && a.size(-1) >= 32 * m &&
-         b.stride(-2) == 1;
-}
-
 // Packing b would take longer than multiplying it by few rows. If b is stored as a weight is, the
 // transposed product reads it where it lies, and packs a instead.
 bool takes_transposes(const at::Tensor& a, const at::Tensor& b) {
   const bool multiplied_as_it_is = takes_pairs(a, b) || b.scalar_type() == at::kFloat;
   return multiplied_as_it_is && b.stride(-2) == 1 && b.stride(-1) == b.size(-2) &&
          a.size(-2) < b.size(-1) && a.size(-2) <= Panel::kColumns;
+}
+
+// A dot product ends with a sum across lanes, which a short one does not pay for.
+bool takes_dot_products(const at::Tensor& a, const at::Tensor& b) {
+  const int64_t m = a.size(-2);
+  return m <= Panel::kFewRows && a.size(-1) >= (m > 4 && takes_pairs(a, b) ? 64 : 32) * m &&
+         b.stride(-2) == 1;
 }
 
 enum class Way { kPanels, kDots, kTransposes };
@@ -166,20 +166,20 @@ class Tasks {
   int64_t k_;
   int64_t panels_;
   int64_t matrices_;
-  Way way_;       // for kDots, T is float
+  Way way_;
   int64_t rows_;  // of a task
 };
 
 }  // namespace
 
 void multiply_on_cpu(const at::Tensor& logits, const at::Tensor& a, const at::Tensor& b) {
-  if (takes_dot_products(a, b)) {
-    return Tasks<float>(logits, a.contiguous().to(at::kFloat), b, Way::kDots).run();
-  }
   const auto run = [&]<class T>(T) {
-    if (takes_transposes(a, b))
+    const bool dots = takes_dot_products(a, b);
+    if (!dots && takes_transposes(a, b))
       return Tasks<T>(logits.mT(), b.mT(), a.mT(), Way::kTransposes).run();
-    Tasks<T>(logits, a.contiguous().to(c10::CppTypeToScalarType<T>::value), b, Way::kPanels).run();
+    Tasks<T>(logits, a.contiguous().to(c10::CppTypeToScalarType<T>::value), b,
+             dots ? Way::kDots : Way::kPanels)
+        .run();
   };
   takes_pairs(a, b) ? run(at::BFloat16{}) : run(float{});
 }
