@@ -29,7 +29,7 @@ def call_row_operators(dtype, width, plan, rows):
     fused_norm.skip_rms_norm_(x, s, w, input_bias=b, return_stats=True)
     fused_norm.softmax(x, mask=s > 0)
     fused_norm.log_softmax(x, bias=w, mask=b > 0, is_causal=True)
-    if plan.get("access") == "aligned":
+    if plan.get("access") in ("aligned", "elements"):
         fused_norm.layer_norm(x, width, w.float(), b.float())
     if plan.get("access") == "shifted" and plan["vectors"] != 4:
         return
@@ -56,6 +56,8 @@ def unusual_rows():
     staged = {"staged": True, "access": "shifted", "vectors": 4}
     run_row_kernels(torch.bfloat16, 111, staged, rows=37)
     run_row_kernels(torch.float32, 101, staged, rows=37)
+    for vectors in (2, 3):
+        run_row_kernels(torch.float16, 45, staged | {"vectors": vectors}, rows=37)
     for width in (1, 30, 1001, 4097):
         run_row_kernels(torch.float32, width, {})
     run_row_kernels(torch.float64, 1001, {})
@@ -71,7 +73,8 @@ def products():
         bias = torch.randn(m, n, device="cuda")
         with forced_gemm_plan("cuda", **plan):
             fused_norm.gemm_softmax(a, b, return_stats=True)
-            fused_norm.gemm_softmax(a, b, bias=bias, mask=bias > 0, out_dtype=torch.float32)
+            dtype = torch.float16 if plan["kind"] == "draft" else torch.float32
+            fused_norm.gemm_softmax(a, b, bias=bias, mask=bias > 0, out_dtype=dtype)
         print(plan, flush=True)
 
 

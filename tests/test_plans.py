@@ -125,10 +125,11 @@ def grouped_calls(x, s, w, b):
 
 
 @pytest.mark.parametrize(
-    ("plan", "widths"), [tier for tier in TIERS if tier[0].get("access") == "aligned"], ids=str
+    ("plan", "widths"), [t for t in TIERS if t[0].get("access") in ("aligned", "elements")], ids=str
 )
 def test_float32_parameters_beside_half_precision(cuda, dtype, kind, plan, widths):
     for width in widths:
+        width -= 0 if plan["access"] == "aligned" else 3
         tensors = operands((5, width), dtype, cuda, kind)
         tensors |= {k: torch.randn(width, device=cuda) for k in ("weight", "bias") if k in tensors}
         for options in ({}, {"weight_offset": 1.0, "gate": tensors["skip"]}):
@@ -136,7 +137,7 @@ def test_float32_parameters_beside_half_precision(cuda, dtype, kind, plan, width
                 expected = run(kind, **tensors | options)
             with forced_plan(**plan):
                 assert_same_bits(check(kind, **tensors | options), expected)
-                assert _C.last_plan().access == _C.Access.aligned
+                assert _C.last_plan().access.name == plan["access"]
 
 
 @pytest.mark.parametrize("width", [3, 21, 150, 768, 5000, 20001])
@@ -166,28 +167,44 @@ def test_widest_resident_rows(cuda, width, result):
             assert_same_bits(check_softmax(x, dtype=result, **options), expected)
 
 
-@pytest.mark.parametrize("width", [1, 7, 32, 33, 111, 202, 511])
-def test_slabs(cuda, dtype, width):
+@pytest.mark.parametrize("offset", [0, 1, 3])
+@pytest.mark.parametrize(
+    ("vectors", "width"), [(2, 1), (2, 7), (2, 32), (3, 33), (3, 383), (4, 111), (4, 202), (4, 511)]
+)
+def test_staged_rows(cuda, dtype, vectors, width, offset):
     x, s, w, b = operands((3, 91, width), dtype, cuda).values()
+    padded = torch.nn.functional.pad(x, (offset, 2), value=torch.nan)[..., offset:-2]
 
     def everything():
-        written = Guarded(x), Guarded(s)
+        written = Guarded(x, offset=offset), Guarded(s)
         SKIP_NORM_["rms"](written[0].tensor, written[1].tensor, w)
         for guarded in written:
             guarded.assert_bands_untouched()
         return (
             *(guarded.tensor for guarded in written),
-            check_softmax(x, mask=s > 0),
+            check_softmax(padded, mask=s > 0),
+            check_softmax(x[0, :1], log=True),
+            check("layer", padded, s, weight=w, bias=b, input_bias=w, strict=True),
+            check("rms", x, weight=s[0]),
+            check("rms", x, weight=padded[0, 0]),
             check("layer", x, s[0], weight=w, bias=b),
         )
 
     with forced_plan(staged=False):
         expected = everything()
-    with forced_plan(staged=True, access="shifted", vectors=4):
+    with forced_plan(staged=True, access="shifted", vectors=vectors):
         actual = everything()
-        assert _C.last_plan().slabs == (torch.cuda.get_device_capability() >= (9, 0))
-    for a, e in zip(actual, expected, strict=True):
-        assert_same_bits(a, e)
+        assert _C.last_plan().staged == (torch.cuda.get_device_capability() >= (9, 0))
+    assert_all_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("width", [1, 2, 5, 9, 14, 31, 255, 257, 1023, 1026, 2051])
+def test_codes_at_every_alignment(cuda, dtype, width):
+    x = torch.randn(9, width, device=cuda).to(dtype)
+    expected = check_codes("rms", x, quantize=Quantize(CODES[2]))
+    for access in ("shifted", "mixed"):
+        with forced_plan(access=access, vectors=4):
+            assert_all_same_bits(check_codes("rms", x, quantize=Quantize(CODES[2])), expected)
 
 
 def test_an_impossible_request_is_refused(cuda):
@@ -248,7 +265,7 @@ def test_every_problem_has_a_plan_that_covers_it(width, access, element_size, ma
 )
 def test_every_product_has_a_plan(n, k, log_prob, **rest):
     kind = _C.plan_gemm(n=n, k=k, log_prob=log_prob, **rest).kind.name
-    assert kind in (("workspace", "sweep") if log_prob else ("workspace", "once", "twice"))
+    assert kind in (("workspace", "sweep") if log_prob else ("workspace", "once", "twice", "draft"))
     assert kind != "workspace" or n > 2048 or k > 128 or rest["m"] == 1
     if k <= 128 and rest["m"] >= 16384 and not log_prob:
         assert kind in ("once", "twice")

@@ -12,6 +12,14 @@ struct RowBlock {
   int first;
 };
 
+// Of some of a row's logits x, with w = exp(x - shift_for(maximum)).
+struct alignas(8) Totals {
+  float maximum;
+  float sum;  // of w
+
+  static FN_KERNEL Totals none() { return {kMinusInfinity, 0}; }
+};
+
 struct Gemm {
   enum Slot : int {
     kA,  // [m, k]
@@ -21,6 +29,7 @@ struct Gemm {
     kMask,
     kMaximum = kFirstStatistic,
     kLogSumExp,
+    kTotals,  // for a draft: after each tile, those of its slice so far
   };
 
   int m = 0;
@@ -45,6 +54,27 @@ struct Gemm {
   FN_HOST_DEVICE bool has(int slot) const { return batch.features.has(slot); }
   // Whether a or b runs along k in memory. If not, it runs along its other dimension.
   FN_HOST_DEVICE bool k_major(int slot) const { return batch.column_step[slot] == 2; }
+  // Whether the copy engine can write the result.
+  FN_HOST_DEVICE bool has_aligned_result() const {
+    return batch.column_step[kResult] == 2 && n % 8 == 0;
+  }
+};
+
+// From a draft to the result. All arrays are contiguous.
+struct Revision {
+  static constexpr int kColumnsPerWarp = 1024;
+
+  std::byte* result;
+  const Totals* totals;  // [rows, tiles]
+  float* maxima;         // these two may be null
+  float* log_sum_exps;
+  uint32_t rows;
+  uint32_t warps_per_row;
+  int n;
+  int tiles;
+  int tiles_per_slice;
+  bool log;
+  float empty_divisor;
 };
 
 }  // namespace fused_norm

@@ -65,7 +65,7 @@ struct LogProb : BareRowOperation {
     kLogits,
     kBias,  // of the logits' dtype
     kTarget = kFirstStatistic,
-    kPartial,
+    kPartial,  // absent if the slice is the whole vocabulary, and `merge` is finished at once
   };
   static constexpr int kStreamedInputs = 1;
   static constexpr int kOutputs = 0;
@@ -75,6 +75,7 @@ struct LogProb : BareRowOperation {
   Constant scale;
   int64_t first_column = 0;
   Rows rows;
+  LogProbMerge merge{};
 
   template <class Io, class Tile = typename Io::Tile>
   FN_KERNEL Tile load(const Io& io) const {
@@ -104,8 +105,13 @@ struct LogProb : BareRowOperation {
       if (row.has(kBias)) target += at<const Real>(kBias, row)[column];
       target *= scale.as<Real>();
     }
-    *at<Partial>(kPartial, row) = {maximum, static_cast<float>(sum), static_cast<float>(weighted),
-                                   static_cast<float>(target)};
+    const Partial partial{maximum, static_cast<float>(sum), static_cast<float>(weighted),
+                          static_cast<float>(target)};
+    if (row.has(kPartial)) {
+      *at<Partial>(kPartial, row) = partial;
+    } else {
+      merge.finish(row.position().at[0], partial);
+    }
   }
 
  private:

@@ -40,6 +40,7 @@ struct NormFields {
   // Slots below this are read once per row, so fetching them early pays.
   static constexpr int kStreamedInputs = 2;
   static constexpr int kOutputs = 2;  // from kResult on
+  static constexpr bool kIgnoresMinusInfinity = false;
   static constexpr Features kParameters{bits_of(kWeight, kBias)};
 
   // The groups that every Row can measure as it stores them.
@@ -148,7 +149,7 @@ struct BasicNorm : NormForms<kServing> {
     Request gate;
   };
   template <class Io>
-  FN_KERNEL auto request_for_store(const Io& io) const {
+  FN_KERNEL auto request_rest(const Io& io) const {
     Affine<decltype(io.request_parameter(kWeight)), decltype(io.request_ahead(kGate))> affine{
         io.request_parameter(kWeight), io.request_parameter(kBias)};
     if constexpr (kServing) {

@@ -34,6 +34,7 @@ FN_KERNEL Real log_sum_exp(Real maximum, Real sum) {
 // The parts of a row operation that one without affine parameters or a second output leaves out.
 struct BareRowOperation {
   static constexpr bool kHeavy = false;
+  static constexpr bool kIgnoresMinusInfinity = true;  // in every reduction
   static constexpr Features kParameters{};
 
   template <class Io>
@@ -43,7 +44,7 @@ struct BareRowOperation {
     return tile;
   }
   template <class Io>
-  FN_KERNEL int request_for_store(const Io&) const {
+  FN_KERNEL int request_rest(const Io&) const {
     return 0;
   }
 };

@@ -58,7 +58,7 @@ class LaneRows {
   void finish(Store store) {
     for_each_column([&](const Io& io, float* cached) {
       prefetch(io.starts[Op::kResult]);
-      store(io, Tile::loadu(cached), op_.request_for_store(io));
+      store(io, Tile::loadu(cached), op_.request_rest(io));
     });
   }
 

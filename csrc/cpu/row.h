@@ -61,7 +61,7 @@ class Row {
     return accumulate<Reduction>([&](const Io& io) {
       const Tile loaded = op_.load(io);
       op_.loaded(io, loaded);
-      const Tile tile = op_.prepare(io, loaded, op_.request_for_store(io));
+      const Tile tile = op_.prepare(io, loaded, op_.request_rest(io));
       tile.store(cache_ + io.first);
       return map(tile);
     });
@@ -118,14 +118,14 @@ class Row {
     if constexpr (kResident) {
       for_each_tile(0, op_.rows.width, [&](const Io& io) {
         for (int slot = 0; slot < Op::kStreamedInputs; ++slot) io.prefetch_next_row(slot);
-        store(io, from_cache(io), op_.request_for_store(io));
+        store(io, from_cache(io), op_.request_rest(io));
       });
       return;
     }
     for_each_tile(0, op_.rows.width, [&](const Io& io) {
       const Tile tile = op_.load(io);
       op_.loaded(io, tile);
-      store(io, values(io, tile), op_.request_for_store(io));
+      store(io, values(io, tile), op_.request_rest(io));
     });
   }
 
@@ -136,7 +136,7 @@ class Row {
   Features features() const { return kForm.fold(op_.rows.features); }
   Tile from_cache(const Io& io) const { return Tile::loadu(cache_ + io.first); }
   Tile values(const Io& io, const Tile& loaded) const {
-    return op_.prepare(io, loaded, op_.request_for_store(io)) * Tile(scale_) - Tile(pivot_);
+    return op_.prepare(io, loaded, op_.request_rest(io)) * Tile(scale_) - Tile(pivot_);
   }
 
   template <class Visit>
@@ -153,7 +153,7 @@ class Row {
   Real magnitude(Result result, int64_t begin, int64_t end) const {
     const auto source = [&](const Io& io) {
       if constexpr (kResident) return from_cache(io);
-      return result(io, values(io, op_.load(io)), op_.request_for_store(io));
+      return result(io, values(io, op_.load(io)), op_.request_rest(io));
     };
     return accumulate<Magnitude>(source, begin, end);
   }

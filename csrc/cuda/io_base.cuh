@@ -106,17 +106,37 @@ struct IoBase : StepwiseArithmetic<Derived> {
       return (i % kLength < left) == below ? x.at[i] : kMinusInfinity;
     });
   }
-  FN_KERNEL const Position& position() const { return span.row; }
+  // Only the vector in which the span ends.
+  FN_KERNEL Tile end_with_minus_infinity(Tile x) const {
+#pragma unroll
+    for (int k = 0; k < kVectors; ++k) {
+      const int left = span.count - column(k * kLength);
+      if (left <= 0 || left >= kLength) continue;
+      const int kept = ptx::pinned(left);
+#pragma unroll
+      for (int i = 1; i < kLength; ++i) {
+        if (i >= kept) x.at[k * kLength + i] = kMinusInfinity;
+      }
+    }
+    return x;
+  }
+  FN_KERNEL const Position& position() const {
+    return span.row;
+  }
 
   // The column, within the span, of a tile's element.
   FN_KERNEL int column(int element) const {
     return span.vector(element / kLength) * kLength + element % kLength;
   }
 
-  FN_KERNEL uintptr_t addresses() const { return 1; }
+  FN_KERNEL uintptr_t addresses() const {
+    return 1;
+  }
 
  private:
-  FN_KERNEL const Derived& self() const { return static_cast<const Derived&>(*this); }
+  FN_KERNEL const Derived& self() const {
+    return static_cast<const Derived&>(*this);
+  }
 
   FN_KERNEL auto optional(int slot, ptx::Route route) const {
     decltype(self().fetch(slot, route)) raw;
@@ -134,6 +154,12 @@ struct ContiguousIo : IoBase<Derived, float, kVectors, kLength> {
   using ContiguousIo::IoBase::IoBase;
 
   FN_KERNEL Tile round(const Tile& tile, DType) const { return Packing<T>::round(tile); }
+
+  // Parameters alone may have another dtype, in some Ios; see kWideParameters.
+  FN_KERNEL bool wide() const { return sizeof(T) == 2 && this->has(kWideParameters); }
+  FN_KERNEL const std::byte* wide_address(int slot) const {
+    return this->rows.address(slot, this->span.row, this->span.first * 4 + 2 * offset(0));
+  }
 
   // Offsets are in bytes from the span's start.
   FN_KERNEL int bytes() const { return this->span.count * sizeof(T); }

@@ -14,11 +14,7 @@ struct ElementIo : ContiguousIo<ElementIo<T>, T, 1, kMixedVectorLength> {
 
   using ElementIo::ContiguousIo::ContiguousIo;
 
-  FN_KERNEL Raw fetch(int slot, ptx::Route) const {
-    const std::byte* mine = this->address(slot);
-    return Raw::generate(
-        [&](int i) { return ptx::load_element<sizeof(T)>(mine + i * sizeof(T), exists(i)); });
-  }
+  FN_KERNEL Raw fetch(int slot, ptx::Route) const { return load<sizeof(T)>(this->address(slot)); }
 
   FN_KERNEL Tile read(const Raw& raw) const {
     return Tile::generate([&](int i) { return Packing<T>::unpack(raw.at[i], 0); });
@@ -35,7 +31,23 @@ struct ElementIo : ContiguousIo<ElementIo<T>, T, 1, kMixedVectorLength> {
     }
   }
 
+  FN_KERNEL Raw request_parameter(int slot) const {
+    return this->has(slot) && this->wide() ? load<4>(this->wide_address(slot))
+                                           : this->request_ahead(slot);
+  }
+  template <class Use>
+  FN_KERNEL Tile with_parameter(const Raw& raw, Use use) const {
+    return use(this->wide() ? Tile::generate([&](int i) { return __uint_as_float(raw.at[i]); })
+                            : read(raw));
+  }
+
  private:
+  template <int kBytes>
+  FN_KERNEL Raw load(const std::byte* mine) const {
+    return Raw::generate(
+        [&](int i) { return ptx::load_element<kBytes>(mine + i * kBytes, exists(i)); });
+  }
+
   FN_KERNEL bool exists(int element) const {
     return element < this->span.count - this->column(0);
   }

@@ -18,26 +18,15 @@ struct ShiftedIo : UniformIo<ShiftedIo<T, kVectors>, T, kVectors> {
   struct Raw {
     Words<kVectors> words;
     uint4 spill;  // in lane 0, the vector after the span's last
-    int shift;    // bytes before the span's first column
+    int shift;
   };
 
   FN_KERNEL Raw fetch(int slot, ptx::Route) const {
-    const std::byte* mine = this->address(slot);
-    const int shift = reinterpret_cast<uintptr_t>(mine) % kVectorBytes;
-    mine -= shift;  // stays in the allocation, which is aligned
-    const int needed = this->span.count == 0 ? 0 : shift + this->bytes();
-    // The last vector may take in the next row's bytes, but none past the tensor's end. Low bits
-    // can only match too often, which costs time and no more.
-    int limit = (needed + kVectorBytes - 1) & -kVectorBytes;
-    const uint32_t after =
-        static_cast<uint32_t>(reinterpret_cast<uintptr_t>(mine)) + limit - this->offset(0);
-    const bool ragged = after - this->rows.end[slot] - 1 < kVectorBytes - 1 && limit > needed;
-    if (ragged) limit -= kVectorBytes;
-
+    const auto [mine, shift, limit, ragged] = reach(slot);
     Raw raw{this->load_vectors(mine, limit),
             ptx::load16(mine + kVectors * this->stride(), this->offset(kVectors) < limit), shift};
-    if (ragged) [[unlikely]] {
-      const uint4 last = load_start_of_vector(mine + (limit - this->offset(0)), needed - limit);
+    if (ragged > 0) [[unlikely]] {
+      const uint4 last = load_start_of_vector(mine + (limit - this->offset(0)), ragged);
 #pragma unroll
       for (int k = 0; k < kVectors; ++k) {
         if (this->offset(k) == limit) raw.words.set(k, last);
@@ -55,10 +44,7 @@ struct ShiftedIo : UniformIo<ShiftedIo<T, kVectors>, T, kVectors> {
   }
 
   FN_KERNEL void write(int slot, const Tile& tile) const {
-    const Span& span = this->span;
-    std::byte* mine = span.staged == nullptr
-                          ? this->address(slot)
-                          : span.staged + (slot * span.slab_bytes + this->offset(0));
+    std::byte* mine = this->address(slot);
     int rest = this->bytes();
     Words<kVectors> words = this->pack(tile);
     if constexpr (sizeof(T) == 2) peel<uint16_t>(mine, rest, words);
@@ -75,6 +61,40 @@ struct ShiftedIo : UniformIo<ShiftedIo<T, kVectors>, T, kVectors> {
     }
     const bool holds_last = (ahead & (this->stride() - 1)) == 0;
     store_start_of_vector(mine + ahead, holds_last ? rest & (kVectorBytes - 1) : 0, last);
+  }
+
+ protected:
+  // The aligned vectors that hold an operand's span.
+  struct Reach {
+    const std::byte* mine;  // this lane's first
+    int shift;              // bytes before the span's first column
+    int limit;              // the offset at which those end that may be read whole
+    int ragged;             // if positive, the bytes that are needed after that
+  };
+
+  FN_KERNEL Reach reach(int slot) const {
+    const std::byte* mine = this->address(slot);
+    const int shift = reinterpret_cast<uintptr_t>(mine) % kVectorBytes;
+    mine -= shift;  // stays in the allocation, which is aligned
+    const int needed = this->span.count == 0 ? 0 : shift + this->bytes();
+    // The last vector may take in the next row's bytes, but none past the tensor's end. Low bits
+    // can only match too often, which costs time and no more.
+    int limit = (needed + kVectorBytes - 1) & -kVectorBytes;
+    const uint32_t after =
+        static_cast<uint32_t>(reinterpret_cast<uintptr_t>(mine)) + limit - this->offset(0);
+    if (after - this->rows.end[slot] - 1 < kVectorBytes - 1 && limit > needed)
+      limit -= kVectorBytes;
+    return {mine, shift, limit, needed - limit};
+  }
+
+  // Fewer than 16 bytes; the rest is padding of no particular value.
+  static FN_KERNEL uint4 load_start_of_vector(const std::byte* start, uint32_t bytes) {
+    const auto eight = ptx::load<uint64_t>(start, bytes & 8);
+    const auto four = ptx::load<uint32_t>(start + (bytes & 8), bytes & 4);
+    const uint32_t two = sizeof(T) == 2 ? ptx::load<uint16_t>(start + (bytes & 12), bytes & 2) : 0;
+    const uint32_t next = bytes & 4 ? four : two;
+    if ((bytes & 8) == 0) return {next, two, 0, 0};
+    return {static_cast<uint32_t>(eight), static_cast<uint32_t>(eight >> 32), next, two};
   }
 
  private:
@@ -111,40 +131,21 @@ struct ShiftedIo : UniformIo<ShiftedIo<T, kVectors>, T, kVectors> {
     constexpr int kBytes = sizeof(Piece);
     const bool wanted = (reinterpret_cast<uintptr_t>(mine) & kBytes) != 0 && rest >= kBytes;
     const auto first = static_cast<Piece>(uint64_t{words.at[1]} << 32 | words.at[0]);
-    ptx::store(mine, first, wanted && this->span.lane == 0, this->span.route);
+    ptx::store(mine, first, wanted && this->span.lane == 0);
     uint4 nothing{};
     drop<kBytes>(wanted, words, nothing);
     mine += wanted ? kBytes : 0;
     rest -= wanted ? kBytes : 0;
   }
 
-  // Fewer than 16 bytes; the rest is padding of no particular value.
-  static FN_KERNEL uint4 load_start_of_vector(const std::byte* start, uint32_t bytes) {
-    const auto eight = ptx::load<uint64_t>(start, bytes & 8);
-    const auto four = ptx::load<uint32_t>(start + (bytes & 8), bytes & 4);
-    const uint32_t two = sizeof(T) == 2 ? ptx::load<uint16_t>(start + (bytes & 12), bytes & 2) : 0;
-    const uint32_t next = bytes & 4 ? four : two;
-    if ((bytes & 8) == 0) return {next, two, 0, 0};
-    return {static_cast<uint32_t>(eight), static_cast<uint32_t>(eight >> 32), next, two};
-  }
-
-  FN_KERNEL void store_start_of_vector(std::byte* start, uint32_t bytes, uint4 v) const {
-    ptx::store(start, uint64_t{v.y} << 32 | v.x, bytes & 8, this->span.route);
+  static FN_KERNEL void store_start_of_vector(std::byte* start, uint32_t bytes, uint4 v) {
+    ptx::store(start, uint64_t{v.y} << 32 | v.x, bytes & 8);
     if (bytes & 8) v = {v.z, v.w};
-    ptx::store(start + (bytes & 8), v.x, bytes & 4, this->span.route);
+    ptx::store(start + (bytes & 8), v.x, bytes & 4);
     if constexpr (sizeof(T) == 2) {
-      ptx::store(start + (bytes & 12), static_cast<uint16_t>(bytes & 4 ? v.y : v.x), bytes & 2,
-                 this->span.route);
+      ptx::store(start + (bytes & 12), static_cast<uint16_t>(bytes & 4 ? v.y : v.x), bytes & 2);
     }
   }
-};
-
-// The same, writing to the block's slabs; see slab.cuh.
-template <class T, int kVectors>
-struct StagingIo : ShiftedIo<T, kVectors> {
-  static constexpr bool kStages = ptx::kHopper;
-
-  using StagingIo::ShiftedIo::ShiftedIo;
 };
 
 }  // namespace fused_norm::cuda

@@ -96,6 +96,7 @@ struct AlignedIo : UniformIo<AlignedIo<T, kVectors>, T, kVectors> {
   static constexpr bool kWholeVectors = true;
 
   using AlignedIo::UniformIo::UniformIo;
+  using AlignedIo::UniformIo::wide;
 
   FN_KERNEL Words<kVectors> fetch(int slot, ptx::Route route) const {
     return this->load_vectors(this->address(slot), this->bytes(), route);
@@ -107,7 +108,6 @@ struct AlignedIo : UniformIo<AlignedIo<T, kVectors>, T, kVectors> {
     this->store_vectors(this->address(slot), this->bytes(), this->pack(tile));
   }
 
-  // Parameters alone may have another dtype here; see kWideParameters.
   FN_KERNEL auto request_parameter(int slot) const {
     if constexpr (kVectors > 1) {
       return slot;
@@ -135,15 +135,9 @@ struct AlignedIo : UniformIo<AlignedIo<T, kVectors>, T, kVectors> {
   }
 
  private:
-  FN_KERNEL bool wide() const {
-    return sizeof(T) == 2 && this->has(kWideParameters);
-  }
-
   // Two of them hold the columns of one vector of T.
   FN_KERNEL uint4 wide_vector(int slot, int i) const {
-    const std::byte* mine =
-        this->rows.address(slot, this->span.row, this->span.first * 4 + 2 * this->offset(0));
-    return ptx::load16(mine + i / 2 * 2 * this->stride() + i % 2 * kVectorBytes,
+    return ptx::load16(this->wide_address(slot) + i / 2 * 2 * this->stride() + i % 2 * kVectorBytes,
                        this->offset(i / 2) < this->bytes());
   }
 };

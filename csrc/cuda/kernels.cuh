@@ -4,6 +4,7 @@
 #include "cuda/io_elements.cuh"
 #include "cuda/io_mixed.cuh"
 #include "cuda/io_shifted.cuh"
+#include "cuda/io_staged.cuh"
 #include "cuda/io_uniform.cuh"
 #include "cuda/kernels.h"
 #include "cuda/row_kernel.cuh"
@@ -66,8 +67,11 @@ const void* uniform_kernel(const RowPlan& plan, Features features) {
   using Half = std::conditional_t<kDType == DType::kFloat16, __half, __nv_bfloat16>;
   using T = std::conditional_t<kDType == DType::kFloat32, float, Half>;
   if constexpr (!Op::kHeavy) {
-    if (plan.slabs > 0)
-      return entry_in_scope<Op, StagingIo<T, kUsualVectors>, Scope::kWarp>(features);
+    if (plan.staged()) {
+      if (plan.vectors == 2) return entry_in_scope<Op, StagedIo<T, 2>, Scope::kWarp>(features);
+      if (plan.vectors == 3) return entry_in_scope<Op, StagedIo<T, 3>, Scope::kWarp>(features);
+      return entry_in_scope<Op, StagedIo<T, 4>, Scope::kWarp>(features);
+    }
   }
   if (plan.access == Access::kElements) return entry<Op, ElementIo<T>>(plan, features);
   if (plan.access == Access::kShifted) return resident_entry<Op, ShiftedIo, T>(plan, features);

@@ -9,7 +9,7 @@ namespace fused_norm::cuda {
 // The part of a plan that the kernel cannot tell from its launch shape.
 struct Tuning {
   int prefetch_rows;
-  int slab_bytes;
+  Staging staging;
 };
 
 // Each is defined in kernels.cuh and instantiated in a file of its own, to compile in parallel.

@@ -110,12 +110,12 @@ void launch(const void* kernel, const LaunchShape& shape, void** arguments,
 
 void launch_rows(const void* kernel, const RowPlan& plan, const void* op, uint32_t rows,
                  const DeviceFacts& device, cudaStream_t stream) {
-  Tuning tuning{plan.prefetch_rows, plan.slab_bytes};
+  Tuning tuning{plan.prefetch_rows, plan.staging};
   std::array<void*, 2> arguments{&tuning, const_cast<void*>(op)};
   const dim3 block = plan.across ? dim3(plan.rows_per_block, plan.threads)
                                  : dim3(plan.threads, plan.rows_per_block);
   const LaunchShape shape{dim3(ceil_div(rows, plan.rows_per_block), plan.cluster), block,
-                          dim3(1, plan.cluster), plan.slab_bytes * plan.slabs};
+                          dim3(1, plan.cluster), plan.shared_bytes};
   launch(kernel, shape, arguments.data(), device, stream);
 }
 

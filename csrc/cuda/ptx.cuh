@@ -26,7 +26,7 @@ inline constexpr bool kConvertsFloat8 = false;
 
 // How memory is cached. Passing L1 by leaves it to the weights of very wide rows, but loses up to
 // 7% elsewhere, most where rows share cache lines.
-enum class Route { kCached, kPastL1, kGeneric /* the address may be a shared one */ };
+enum class Route { kCached, kPastL1 };
 
 // Zeros unless `wanted`. The predicate is spelled out because a branch here would keep the
 // compiler from issuing a thread's loads together. Never ld.global.nc: the compiler may move
@@ -55,9 +55,7 @@ FN_KERNEL void store16(std::byte* address, uint4 v, bool wanted = true,
       "{ .reg .pred p; setp.ne.u32 p, %5, 0;\n"                            \
       "@p st" modifier ".v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(address), \
       "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(uint32_t{wanted}))
-  if (route == Route::kGeneric) {
-    FN_STORE16("");
-  } else if (route == Route::kCached) {
+  if (route == Route::kCached) {
     FN_STORE16(".global");
   } else {
     FN_STORE16(".global.L1::no_allocate");
@@ -112,25 +110,18 @@ FN_KERNEL int pinned(int value) {
 }
 
 template <class Word>
-FN_KERNEL void store(std::byte* address, Word word, bool wanted, Route route = Route::kCached) {
-#define FN_STORE_TO(space, type, constraint)                                \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st" space "." type \
-               " [%0], %1; }" ::"l"(address),                               \
+FN_KERNEL void store(std::byte* address, Word word, bool wanted) {
+#define FN_STORE(type, constraint)                                        \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global." type \
+               " [%0], %1; }" ::"l"(address),                             \
                constraint(word), "r"(uint32_t{wanted}))
-#define FN_STORE(...)                    \
-  if (route == Route::kGeneric) {        \
-    FN_STORE_TO("", __VA_ARGS__);        \
-  } else {                               \
-    FN_STORE_TO(".global", __VA_ARGS__); \
-  }
   if constexpr (sizeof(Word) == 2) {
-    FN_STORE("u16", "h")
+    FN_STORE("u16", "h");
   } else if constexpr (sizeof(Word) == 4) {
-    FN_STORE("u32", "r")
+    FN_STORE("u32", "r");
   } else {
-    FN_STORE("u64", "l")
+    FN_STORE("u64", "l");
   }
-#undef FN_STORE_TO
 #undef FN_STORE
 }
 
@@ -143,6 +134,22 @@ FN_KERNEL void prefetch_to_l2(const std::byte* address, uint32_t bytes) {
   FN_HOPPER_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
+FN_KERNEL uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// An aligned vector, which has arrived when finish_copies_to_shared returns.
+FN_KERNEL void copy_to_shared(std::byte* shared, const std::byte* source, bool wanted) {
+  FN_HOPPER_ASM(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 16; }" ::"r"(
+          shared_address(shared)),
+      "l"(source), "r"(uint32_t{wanted}));
+}
+
+FN_KERNEL void finish_copies_to_shared() {
+  FN_HOPPER_ASM("cp.async.wait_all;" ::: "memory");
+}
+
 // Precedes the barrier after which the copy engine may read what this thread wrote.
 FN_KERNEL void publish_to_copy_engine() {
   FN_HOPPER_ASM("fence.proxy.async.shared::cta;" ::: "memory");
@@ -151,7 +158,7 @@ FN_KERNEL void publish_to_copy_engine() {
 // Addresses and `bytes` are multiples of 16. The source must stay until finish_copies returns.
 FN_KERNEL void copy_to_global(std::byte* target, const std::byte* shared, uint32_t bytes) {
   FN_HOPPER_ASM("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target),
-                "r"(static_cast<uint32_t>(__cvta_generic_to_shared(shared))), "r"(bytes)
+                "r"(shared_address(shared)), "r"(bytes)
                 : "memory");
 }
 
@@ -173,10 +180,6 @@ FN_KERNEL void wait_for_previous_kernel(uintptr_t after) {
 
 FN_KERNEL void let_next_kernel_start() {
   FN_HOPPER_ASM("griddepcontrol.launch_dependents;");
-}
-
-FN_KERNEL uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
 // Makes this thread's mbarrier_init calls visible to the blocks that next pass cluster_wait.

@@ -4,7 +4,6 @@
 #include "core/arithmetic.h"
 #include "core/rows.h"
 #include "cuda/kernels.h"
-#include "cuda/slab.cuh"
 #include "cuda/team.cuh"
 #include "cuda/team_across.cuh"
 
@@ -16,6 +15,7 @@ class RowBase {
   using Real = typename Io::Real;
   using Tile = typename Io::Tile;
   using Team = cuda::Team<Real, kScope>;
+  static constexpr bool kCompiles = ptx::kHopper || (kScope != Scope::kCluster && !Io::kStages);
 
   FN_KERNEL RowBase(const Op& op, Features features, Team& team)
       : op_(op), features_(features), team_(team), position_(op.rows.locate(Team::row())) {}
@@ -73,7 +73,9 @@ class RowBase {
 template <class Op, class Io, Scope kScope>
 class ResidentRow : public RowBase<Op, Io, kScope> {
   using Base = RowBase<Op, Io, kScope>;
-  using Ahead = decltype(std::declval<Op>().request_for_store(std::declval<Io>()));
+  using Ahead = decltype(std::declval<Op>().request_rest(std::declval<Io>()));
+  // Filling a row's last vector once spares each reduction a test of every element.
+  static constexpr bool kPads = Op::kIgnoresMinusInfinity && !Io::kWholeVectors && Io::kVectors > 1;
 
  public:
   using typename Base::Real;
@@ -81,9 +83,7 @@ class ResidentRow : public RowBase<Op, Io, kScope> {
   using typename Base::Tile;
 
   FN_KERNEL ResidentRow(const Op& op, Features features, Team& team, const Tuning& tuning)
-      : Base(op, features, team),
-        io_(this->io_at(0, static_cast<int>(op.rows.width))),
-        tuning_(tuning) {
+      : Base(op, features, team), io_(this->io_at(0, static_cast<int>(op.rows.width))) {
     if (kScope != Scope::kAcross && tuning.prefetch_rows >= 0 && threadIdx.x == 0)
       prefetch(Team::row() - tuning.prefetch_rows);
     // One vector a thread is the shape of launches that wait on latency. They get all they can
@@ -97,18 +97,20 @@ class ResidentRow : public RowBase<Op, Io, kScope> {
     ptx::let_next_kernel_start();
     if constexpr (kScope == Scope::kCluster && Io::kWholeVectors)
       io_.span.route = ptx::Route::kPastL1;
-    if constexpr (Io::kStages)
-      Slabs<Op>(op.rows, tuning.slab_bytes).redirect(io_.span, Io::kElementSize);
-    ahead_ = op.request_for_store(io_);
+    if constexpr (Io::kStages) io_.template open<Op>(tuning.staging);
+    ahead_ = op.request_rest(io_);
     tile_ = op.load(io_);
     if constexpr (Io::kVectors > 1) team.assemble();
     op.loaded(io_, tile_);
     tile_ = op.prepare(io_, tile_, ahead_);
+    if constexpr (kPads) tile_ = io_.end_with_minus_infinity(tile_);
   }
 
   template <class Reduction, class Map>
   FN_KERNEL Real reduce(Reduction, Map map) {
-    return this->team_.template reduce<Reduction>(io_, map(tile_));
+    Io io = io_;
+    if constexpr (kPads) io.span.count = (io.span.count + Io::kLength - 1) & -Io::kLength;
+    return this->team_.template reduce<Reduction>(io, map(tile_));
   }
 
   template <class Reduction, class Map>
@@ -137,7 +139,7 @@ class ResidentRow : public RowBase<Op, Io, kScope> {
   template <class Store>
   FN_KERNEL void finish(Store store) {
     store(io_, tile_, ahead_);
-    if constexpr (Io::kStages) Slabs<Op>(this->op_.rows, tuning_.slab_bytes).write(this->features_);
+    if constexpr (Io::kStages) io_.template close<Op::kOutputs>();
   }
 
  private:
@@ -161,7 +163,6 @@ class ResidentRow : public RowBase<Op, Io, kScope> {
   }
 
   Io io_;
-  const Tuning& tuning_;
   Ahead ahead_;
   Tile tile_;
 };
@@ -217,10 +218,14 @@ class StreamedRow : public RowBase<Op, Io, kScope> {
   FN_KERNEL Real magnitude(Result result) {
     Real largest = 0;
     for_each_tile([&](const Io& io, const Tile& loaded) {
-      const Tile y = result(io, values(io, loaded), this->op_.request_for_store(io));
-      largest = Magnitude::merge(largest, this->team_.template reduce<Magnitude>(io, y));
+      const Tile y = result(io, values(io, loaded), this->op_.request_rest(io));
+      for (const Real part : reduce_vectors<Magnitude>(io, y).at)
+        largest = Magnitude::merge(largest, part);
     });
-    return largest;
+    // As a tile whose every column exists.
+    Io whole = this->io_at(0, 0);
+    whole.span.count = Team::lanes() * Base::kPerThread;
+    return this->team_.template reduce<Magnitude>(whole, Tile(largest));
   }
 
   FN_KERNEL void rebase(Real scale, Real pivot) {
@@ -232,14 +237,13 @@ class StreamedRow : public RowBase<Op, Io, kScope> {
   FN_KERNEL void finish(Store store) {
     for_each_tile([&](const Io& io, const Tile& loaded) {
       this->op_.loaded(io, loaded);
-      store(io, values(io, loaded), this->op_.request_for_store(io));
+      store(io, values(io, loaded), this->op_.request_rest(io));
     });
   }
 
  private:
   FN_KERNEL Tile values(const Io& io, const Tile& loaded) const {
-    return this->op_.prepare(io, loaded, this->op_.request_for_store(io)) * Tile(scale_) -
-           Tile(pivot_);
+    return this->op_.prepare(io, loaded, this->op_.request_rest(io)) * Tile(scale_) - Tile(pivot_);
   }
 
   template <class Visit>
@@ -259,7 +263,7 @@ class StreamedRow : public RowBase<Op, Io, kScope> {
 template <class Op, class Row, uint32_t kKnown, uint32_t kSet, int kRegisters>
 __global__ void __maxnreg__(kRegisters)
     row_kernel(const __grid_constant__ Tuning tuning, const __grid_constant__ Op op) {
-  if constexpr (Row::Team::kCompiles) {
+  if constexpr (Row::kCompiles) {
     __shared__ typename Row::Team::Shared shared;
     typename Row::Team team(shared);
     Row row(op, Form{kKnown, kSet}.fold(op.rows.features), team, tuning);

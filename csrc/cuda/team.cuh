@@ -24,13 +24,13 @@ FN_KERNEL Real merge_pairwise(const Real* values) {
   }
 }
 
-// Merges across the lanes whose numbers differ in the bits from kFrom up to, not including, `to`.
-template <class Reduction, int kFrom, int kMost = kWarpSize, class Real>
-FN_KERNEL Real merge_lanes(Real value, int to) {
+// Merges across the lanes whose numbers differ in the bits from `from` up to, not including, `to`.
+template <class Reduction, int kMost = kWarpSize, class Real>
+FN_KERNEL Real merge_lanes(Real value, int from, int to) {
 #pragma unroll
-  for (int bit = kFrom; bit < kMost; bit *= 2) {
+  for (int bit = 1; bit < kMost; bit *= 2) {
     if (bit >= to) break;
-    value = Reduction::merge(value, __shfl_xor_sync(kAllLanes, value, bit));
+    if (bit >= from) value = Reduction::merge(value, __shfl_xor_sync(kAllLanes, value, bit));
   }
   return value;
 }
@@ -91,8 +91,8 @@ FN_KERNEL Real reduce_span(const Io& io, const typename Io::Tile& tile) {
       partial[k] = Reduction::merge(kept, __shfl_xor_sync(kAllLanes, given, bit));
     }
   }
-  return merge_lanes<Reduction, 1>(merge_lanes<Reduction, kBranches>(partial[0], span.lanes),
-                                   kBranches);
+  return merge_lanes<Reduction>(merge_lanes<Reduction>(partial[0], kBranches, span.lanes), 1,
+                                kBranches);
 }
 
 // For each of a lane's vectors, the reduction of the group of `size` columns that it lies in. That
@@ -102,8 +102,8 @@ FN_KERNEL Tile<Real, Io::kVectors> reduce_groups(const Io& io, const typename Io
                                                  int size) {
   const int vectors = size / Io::kLength;
   auto groups = Tile<Real, Io::kVectors>::generate([&](int k) {
-    return merge_lanes<Reduction, 1>(reduce_vector<Reduction, Io>(tile, k, Io::kLength),
-                                     min(vectors, io.span.lanes));
+    return merge_lanes<Reduction>(reduce_vector<Reduction, Io>(tile, k, Io::kLength), 1,
+                                  min(vectors, io.span.lanes));
   });
 #pragma unroll
   for (int bit = 1; bit < Io::kVectors; bit *= 2) {
@@ -121,13 +121,15 @@ FN_KERNEL Tile<Real, Io::kVectors> reduce_groups(const Io& io, const typename Io
 struct Arrivals {
   uint64_t sets[2];
 
+  FN_KERNEL void initialize() {
+    ptx::mbarrier_init(&sets[0], 1);
+    ptx::mbarrier_init(&sets[1], 1);
+    ptx::publish_mbarriers();
+  }
+
   // A call of ptx::cluster_wait comes between this and the first exchange.
   FN_KERNEL void open(bool first_thread) {
-    if (first_thread) {
-      ptx::mbarrier_init(&sets[0], 1);
-      ptx::mbarrier_init(&sets[1], 1);
-      ptx::publish_mbarriers();
-    }
+    if (first_thread) initialize();
     __syncwarp();
     ptx::cluster_arrive();
   }
@@ -143,8 +145,6 @@ class Team {
   static constexpr int kPerLane = kMaxWarpsPerRow / kWarpSize;
 
  public:
-  static constexpr bool kCompiles = !kInCluster || ptx::kHopper;
-
   // Exchanges alternate between two sets of slots. A warp that fills a set again has passed the
   // exchange in between, which every warp entered only after reading that set.
   struct Shared {
@@ -213,8 +213,8 @@ class Team {
     for (int i = 0; i < kPerLane; ++i) {
       if (i >= filled) group.at[i] = Reduction::identity;
     }
-    return merge_lanes<Reduction, 1, kMaxWarps / kPerLane>(
-        merge_pairwise<Reduction, kPerLane>(group.at), readers);
+    return merge_lanes<Reduction, kMaxWarps / kPerLane>(
+        merge_pairwise<Reduction, kPerLane>(group.at), 1, readers);
   }
 
   Shared& shared_;

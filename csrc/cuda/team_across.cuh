@@ -10,8 +10,6 @@ namespace fused_norm::cuda {
 template <class Real>
 class Team<Real, Scope::kAcross> {
  public:
-  static constexpr bool kCompiles = true;
-
   // Used in turns, as by the other teams. Each holds a value of every row for each source.
   struct Shared {
     Real warps[2][kMaxAcrossThreads];
@@ -41,10 +39,7 @@ class Team<Real, Scope::kAcross> {
   FN_KERNEL Real reduce(const Io& io, const typename Io::Tile& tile) {
     Real value = merge_pairwise<Reduction, Io::kVectors>(reduce_vectors<Reduction>(io, tile).at);
     const uint32_t rows = blockDim.x;
-#pragma unroll 1
-    for (uint32_t bit = rows; bit < kWarpSize; bit *= 2) {
-      value = Reduction::merge(value, __shfl_xor_sync(kAllLanes, value, bit));
-    }
+    value = merge_lanes<Reduction>(value, rows, kWarpSize);
     const uint32_t turn = exchanges_++;
     // Threads whose rows differ or whose values have been merged: a power of two.
     const uint32_t together = max(rows, kWarpSize);
@@ -68,12 +63,8 @@ class Team<Real, Scope::kAcross> {
   }
 
  private:
-  static FN_KERNEL bool in_cluster() {
-    return ptx::kHopper && gridDim.y > 1;
-  }
-  static FN_KERNEL uint32_t in_block() {
-    return threadIdx.y * blockDim.x + threadIdx.x;
-  }
+  static FN_KERNEL bool in_cluster() { return ptx::kHopper && gridDim.y > 1; }
+  static FN_KERNEL uint32_t in_block() { return threadIdx.y * blockDim.x + threadIdx.x; }
 
   // Of the `count` values, at least one, that this thread's row has from `slots` on.
   template <class Reduction, int kMost = kMaxAcrossThreads / kWarpSize>

@@ -62,9 +62,6 @@ struct Span {
   // These two are known at compile time to be so.
   bool whole_warp;
   bool one_lane;
-  // If not null, operand s is written to shared memory, at staged + s * slab_bytes.
-  std::byte* staged = nullptr;
-  int slab_bytes = 0;
   ptx::Route route = ptx::Route::kCached;  // for what is moved once; known at compile time
 
   FN_KERNEL int vector(int k) const { return k * lanes + lane; }

@@ -26,8 +26,7 @@ AcrossBlocks::AcrossBlocks(const Rows& rows, Features outputs)
   int64_t bytes = 0;  // of a row
   for (int slot = 0; slot < kFirstStatistic; ++slot) {
     if (!rows.features.has(slot) || rows.dtype(slot) > DType::kFloat32) continue;
-    const auto size = static_cast<uint32_t>(size_of(rows.dtype(slot)));
-    if (rows.operand[slot].step[0] != size || rows.column_step[slot] <= size) continue;
+    if (!has_adjacent_rows(rows, slot) || !runs_across(rows, slot)) continue;
     across_.set(slot);
     bytes += pitch(slot);
   }

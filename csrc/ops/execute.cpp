@@ -27,13 +27,10 @@ constexpr int64_t kElementsPerRow = 64;  // what a row's reductions cost beside 
 // Whether a short softmax along another dimension than the last gives each row a lane. That adds
 // in the order of the x86 instruction sets' own reductions.
 bool suits_lanes(const Rows& rows) {
-  const auto adjacent = [&](int slot) {
-    return rows.operand[slot].step[0] == static_cast<uint32_t>(size_of(rows.dtype(slot)));
-  };
-  return rows.width <= 256 && rows.extent[0].size >= 8 && adjacent(Softmax::kInput) &&
-         adjacent(Softmax::kResult) && !rows.features.has(Softmax::kQuery) &&
-         !rows.features.has(Softmax::kMaximum) && classify(rows) != Access::kDouble &&
-         cpu_instruction_set() != "DEFAULT";
+  return rows.width <= 256 && rows.extent[0].size >= 8 &&
+         has_adjacent_rows(rows, Softmax::kInput) && has_adjacent_rows(rows, Softmax::kResult) &&
+         !rows.features.has(Softmax::kQuery) && !rows.features.has(Softmax::kMaximum) &&
+         classify(rows) != Access::kDouble && cpu_instruction_set() != "DEFAULT";
 }
 
 template <class Op>

@@ -60,27 +60,34 @@ at::Tensor new_partials(int64_t slices, const at::Tensor& targets) {
                     targets);
 }
 
-at::Tensor fused_partials(const Product& product, const GemmPlan& plan, const at::Tensor& targets,
-                          bool entropy) {
+void merge_partials(LogProbMerge merge, const at::Tensor& partials) {
+  merge.partials = static_cast<const Partial*>(partials.const_data_ptr());
+  merge.slices = partials.size(0);
+  run_merge(merge, partials.device());
+}
+
+void sweep(const Product& product, const GemmPlan& plan, const at::Tensor& targets,
+           const LogProbMerge& merge) {
   const at::Tensor partials = new_partials(plan.slices, targets);
   Gemm gemm;
   gemm.bias_scale = static_cast<float>(product.options.scale);
-  gemm.entropy = entropy;
-  gemm.targets = targets.const_data_ptr<int64_t>();
+  gemm.entropy = merge.entropies != nullptr;
+  gemm.targets = merge.targets;
   gemm.partials = static_cast<Partial*>(partials.mutable_data_ptr());
   run_fused(product, plan, gemm);
-  return partials;
+  merge_partials(merge, partials);
 }
 
-at::Tensor workspace_partials(const Product& product, int64_t budget, const at::Tensor& targets,
-                              bool entropy) {
+void pass_through_workspace(const Product& product, int64_t budget, const at::Tensor& targets,
+                            const LogProbMerge& merge) {
   const auto& [a, b, options, outputs] = product;
   const at::ScalarType dtype = logits_dtype(product);
   const int64_t per_column =
       (a.size(0) + (widens_operands(product) ? a.size(1) : 0)) * c10::elementSize(dtype);
   const int64_t columns =
       std::max<int64_t>(budget / per_column / kWorkspaceColumns, 1) * kWorkspaceColumns;
-  const at::Tensor partials = new_partials(ceil_div(b.size(1), columns), targets);
+  const int64_t slices = ceil_div(b.size(1), columns);
+  const at::Tensor partials = slices > 1 ? new_partials(slices, targets) : at::Tensor();
   const at::Tensor bias =
       options.bias.defined() ? options.bias.to(dtype).contiguous() : options.bias;
   // The kernel reads a target through the address of this view.
@@ -91,7 +98,7 @@ at::Tensor workspace_partials(const Product& product, int64_t budget, const at::
     const at::Tensor logits = new_workspace({a.size(0), count}, product);
     multiply_into(logits, {a, b.narrow(1, first, count), options});
     const at::Tensor slice_bias = bias.defined() ? bias.narrow(0, first, count) : bias;
-    const at::Tensor slice_partials = partials.select(0, first / columns);
+    const at::Tensor slice_partials = slices > 1 ? partials.select(0, first / columns) : partials;
     Operands operands;
     operands[LogProb::kLogits] = view_of(logits);
     operands[LogProb::kBias] = view_of(slice_bias);
@@ -100,10 +107,11 @@ at::Tensor workspace_partials(const Product& product, int64_t budget, const at::
     LogProb op;
     op.scale = Constant(options.scale);
     op.first_column = first;
-    op.rows.features.set(LogProb::kEntropy, entropy);
+    op.merge = merge;
+    op.rows.features.set(LogProb::kEntropy, merge.entropies != nullptr);
     execute(op, operands[LogProb::kLogits].sizes, operands, a.device());
   }
-  return partials;
+  if (slices > 1) merge_partials(merge, partials);
 }
 
 void compute(const LogProbCall& call, const at::Tensor& targets, const Tensors& outputs) {
@@ -114,7 +122,8 @@ void compute(const LogProbCall& call, const at::Tensor& targets, const Tensors& 
   const GemmPlan plan = plan_product(product, 1);
   const bool fused = plan.kind != GemmKind::kWorkspace;
   const int64_t padded = ceil_div(call.weight.size(0), kWorkspaceColumns) * kWorkspaceColumns;
-  const int64_t per_row = (padded + rows.size(1)) * c10::elementSize(logits_dtype(product));
+  const int64_t copied = runs_in_panels(product) || widens_operands(product) ? rows.size(1) : 0;
+  const int64_t per_row = (padded + copied) * c10::elementSize(logits_dtype(product));
   const int64_t most =
       fused ? kFusedRows : std::max(kWorkspaceRows, plan.workspace_bytes / per_row);
   const int64_t step = ceil_div(tokens, ceil_div(tokens, most));
@@ -122,15 +131,18 @@ void compute(const LogProbCall& call, const at::Tensor& targets, const Tensors& 
     const int64_t count = std::min(step, tokens - first);
     product.a = rows.narrow(0, first, count);
     const at::Tensor some = targets.narrow(0, first, count);
-    const at::Tensor partials =
-        fused ? fused_partials(product, plan, some, call.return_entropy)
-              : workspace_partials(product, plan.workspace_bytes, some, call.return_entropy);
-    run_merge({static_cast<const Partial*>(partials.const_data_ptr()),
-               some.const_data_ptr<int64_t>(), outputs[0].mutable_data_ptr<float>() + first,
-               call.return_entropy ? outputs[1].mutable_data_ptr<float>() + first : nullptr,
-               call.vocabulary ? outputs.back().mutable_data_ptr<float>() + first : nullptr, count,
-               partials.size(0), call.weight.size(0), call.ignore_index - call.first_index},
-              rows.device());
+    const auto output = [&](size_t index) {
+      return outputs[index].mutable_data_ptr<float>() + first;
+    };
+    const LogProbMerge merge{.targets = some.const_data_ptr<int64_t>(),
+                             .log_probs = output(0),
+                             .entropies = call.return_entropy ? output(1) : nullptr,
+                             .log_sum_exps = call.vocabulary ? output(outputs.size() - 1) : nullptr,
+                             .tokens = count,
+                             .vocabulary = call.weight.size(0),
+                             .ignore_index = call.ignore_index - call.first_index};
+    fused ? sweep(product, plan, some, merge)
+          : pass_through_workspace(product, plan.workspace_bytes, some, merge);
   }
 }
 

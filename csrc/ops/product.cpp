@@ -128,6 +128,12 @@ class FirstRows {
   at::DimVector strides_;
 };
 
+at::Tensor new_totals(const at::Tensor& result) {
+  at::DimVector shape(result.sizes());
+  shape.back() = ceil_div(shape.back(), kSweepTile) * int64_t{sizeof(Totals) / sizeof(float)};
+  return new_output(c10::fromIntArrayRefSlow(shape), at::kFloat, result);
+}
+
 // Records which way a or b runs in memory. Its dimension `k_dim` is that of k.
 void describe_factor(Gemm& gemm, int slot, const at::Tensor& tensor, int64_t k_dim) {
   const bool k_major = is_addressable(tensor, k_dim);
@@ -150,7 +156,11 @@ at::ScalarType logits_dtype(const Product& product) {
 }
 
 bool runs_in_panels(const Product& product) {
-  return product.a.is_cpu() && logits_dtype(product) == at::kFloat && product.a.size(-1) > 0;
+  const auto& [a, b, options, outputs] = product;
+  if (!a.is_cpu() || logits_dtype(product) != at::kFloat || a.size(-1) == 0) return false;
+  // For one row, ATen reads a contiguous float32 b in order, and panels would go across it.
+  return a.size(-2) > 1 || a.scalar_type() != at::kFloat || b.scalar_type() != at::kFloat ||
+         !b.is_contiguous();
 }
 
 bool widens_operands(const Product& product) {
@@ -167,11 +177,14 @@ GemmPlan plan_product(const Product& product, int64_t batch) {
   const DeviceFacts device = facts_of(a.device());
   GemmProblem problem{batch, a.size(-2), b.size(-1), a.size(-1)};
   problem.log_prob = !outputs.result.defined();
-  problem.aligned = suits_blas(b) && (suits_blas(a) || copy_suits_blas(a));
-  problem.fusable =
-      device.warpgroup_products && has_half_operands(product) &&
-      logits_dtype(product) == at::kFloat &&
-      bytes_to_copy(a) + bytes_to_copy(b) <= kMaxCopiedBytes * (problem.log_prob ? 1 : 8);
+  problem.half_result = !problem.log_prob && outputs.result.element_size() == 2;
+  if (device.warpgroup_products && has_half_operands(product) &&
+      logits_dtype(product) == at::kFloat) {
+    const int64_t copied = bytes_to_copy(a) + bytes_to_copy(b);
+    problem.copied = copied > 0;
+    problem.fusable = copied <= kMaxCopiedBytes * (problem.log_prob ? 1 : 8);
+    problem.aligned = suits_blas(b) && (suits_blas(a) || copy_suits_blas(a));
+  }
   PlanControl& control = plan_control();
   return control.last_gemm.emplace(plan_gemm(problem, device, control.gemm_request));
 }
@@ -243,28 +256,46 @@ void run_fused(Product product, const GemmPlan& plan, Gemm gemm) {
   gemm.causal = options.is_causal;
   gemm.empty_divisor = options.empty_divisor();
 
-  const std::array<std::pair<int, FirstRows>, 7> tensors{
+  const at::Tensor totals =
+      plan.kind == GemmKind::kDraft ? new_totals(outputs.result) : at::Tensor();
+  const std::array<std::pair<int, FirstRows>, 8> tensors{
       {{Gemm::kA, FirstRows(a)},
        {Gemm::kB, FirstRows(b)},
        {Gemm::kResult, FirstRows(outputs.result)},
        {Gemm::kBias, FirstRows(options.bias)},
        {Gemm::kMask, FirstRows(options.mask)},
        {Gemm::kMaximum, FirstRows(outputs.maximum)},
-       {Gemm::kLogSumExp, FirstRows(outputs.log_sum_exp)}}};
+       {Gemm::kLogSumExp, FirstRows(outputs.log_sum_exp)},
+       {Gemm::kTotals, FirstRows(totals)}}};
   Operands operands;
   for (const auto& [slot, rows] : tensors) {
     operands[slot] = rows.view();
     gemm.row_step[slot] = rows.row_step();
   }
+  gemm.row_step[Gemm::kResult] = gemm.n * size_of(operands[Gemm::kResult].dtype);  // of one row too
   const RowBatches batches(operands[outputs.result.defined() ? Gemm::kResult : Gemm::kB].sizes,
                            operands);
+  const DeviceFacts& device = cuda::device_facts(a.get_device());
+  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
   for (int64_t batch = 0; batch < batches.size(); ++batch) {
     batches.describe(batch, gemm.batch);
     describe_factor(gemm, Gemm::kA, a, -1);
     describe_factor(gemm, Gemm::kB, b, -2);
-    cuda::launch_gemm(gemm, plan, cuda::device_facts(a.get_device()),
-                      c10::cuda::getCurrentCUDAStream());
+    cuda::launch_gemm(gemm, plan, device, stream);
   }
+  if (!totals.defined()) return;
+  const Revision revision{operands[Gemm::kResult].data,
+                          reinterpret_cast<const Totals*>(operands[Gemm::kTotals].data),
+                          reinterpret_cast<float*>(operands[Gemm::kMaximum].data),
+                          reinterpret_cast<float*>(operands[Gemm::kLogSumExp].data),
+                          static_cast<uint32_t>(outputs.result.numel() / gemm.n),
+                          static_cast<uint32_t>(ceil_div(gemm.n, Revision::kColumnsPerWarp)),
+                          gemm.n,
+                          ceil_div(gemm.n, kSweepTile),
+                          plan.tiles_per_slice,
+                          gemm.log,
+                          gemm.empty_divisor};
+  cuda::launch_revision(revision, operands[Gemm::kResult].dtype, device, stream);
 #endif
 }
 

@@ -8,17 +8,24 @@
 namespace fused_norm {
 namespace {
 
-constexpr int kMaxCluster = 8;
 constexpr int kShallowK = 128;
 constexpr int kMaxTwiceK = 256;
 // Two blocks to a multiprocessor, each of which also takes 1 KiB for the system.
 constexpr int kHalfSharedBytes = 113 * 1024;
 constexpr int64_t kMaxExtent = int64_t{1} << 30;
 
-constexpr int kMaxOnceN = 256 * kMaxCluster;
+constexpr int kMaxOnceN = 256 * kMaxGemmCluster;
 
 int64_t count_blocks(const GemmProblem& problem, int groups) {
   return problem.batch * ceil_div(problem.m, groups * kBox);
+}
+
+int usual_groups(const GemmProblem& problem) {
+  return problem.m <= kBox ? 1 : 2;
+}
+
+double count_logits(const GemmProblem& p) {
+  return static_cast<double>(p.batch) * static_cast<double>(p.m * p.n);
 }
 
 // Estimates are in microseconds, fitted to an H100. They only have to rank the plans.
@@ -29,12 +36,14 @@ double memory_time(const GemmProblem& p) {
 }
 
 double workspace_time(const GemmProblem& p) {
-  const double logits = static_cast<double>(p.batch) * static_cast<double>(p.m * p.n);
+  const double logits = count_logits(p);
   const auto k = static_cast<double>(p.k);
   // An n that is no multiple of 8 takes a slow kernel, or a second pass over `a`.
   const double ragged = p.n % 8 == 0 ? 0 : 5 + 1e-3 * k + memory_time({p.batch, p.m, 8, p.k});
   const double product = 2 * logits * k / (p.aligned ? 700e6 : 90e6);
-  return 3.8 + 1.1 * std::max(product, memory_time(p)) + ragged + logits * 2.1e-6;
+  const double beyond_l2 = std::max(logits - 6e6, 0.0);
+  return 3.8 + 1.1 * std::max(product, memory_time(p)) + ragged + logits * 2.1e-6 +
+         beyond_l2 * 1.2e-6;
 }
 
 struct OnceShape {
@@ -49,10 +58,12 @@ constexpr std::array kDeepShapes{OnceShape{1, 64, 0.29, 0.33, 1}, OnceShape{1, 1
 
 double once_time(const OnceShape& shape, const GemmProblem& problem, const DeviceFacts& device) {
   const int64_t n_blocks = ceil_div(problem.n, shape.tile);
-  if (n_blocks > kMaxCluster) return std::numeric_limits<double>::infinity();
+  if (n_blocks > kMaxGemmCluster) return std::numeric_limits<double>::infinity();
   const int64_t blocks = count_blocks(problem, shape.groups) * n_blocks;
-  // Clusters of more than two blocks leave some multiprocessors of each group of them unused.
-  const int64_t usable = n_blocks > 2 ? device.multiprocessors * 10 / 11 : device.multiprocessors;
+  // Clusters of more than two blocks leave some multiprocessors unused in each group of 16 or 18.
+  const int64_t in_group = std::min<int64_t>(18 / n_blocks * n_blocks, 16);
+  const int64_t usable =
+      n_blocks > 2 ? device.multiprocessors * in_group * 10 / 176 : device.multiprocessors;
   const bool shared = shape.shared_k_box > 0 && blocks > usable;
   const double per_block = static_cast<double>(ceil_div(problem.k, kBox)) *
                                (shared ? shape.shared_k_box : shape.per_k_box) +
@@ -75,28 +86,91 @@ double sweep_time(const GemmProblem& problem, const DeviceFacts& device) {
   return 2 + std::max(0.6 * static_cast<double>(ceil_div(problem.k, kBox)), memory_time(problem));
 }
 
-GemmKind choose_kind(const GemmProblem& problem, const DeviceFacts& device) {
+// The fewest slices that keep the device busy: each further block starts with an empty pipeline.
+int choose_slices(int64_t row_blocks, int tiles, const GemmProblem& problem,
+                  const DeviceFacts& device) {
+  constexpr int kMostWaves = 8;
+  constexpr int64_t kStartInK = 1024;  // a block's start costs as much as this much of k
+  int best = 1;
+  int64_t least = INT64_MAX;
+  for (int waves = 1; waves <= kMostWaves; ++waves) {
+    const auto slices = static_cast<int>(
+        std::clamp<int64_t>(int64_t{waves} * device.multiprocessors / row_blocks, 1, tiles));
+    const int64_t cost = ceil_div(row_blocks * slices, device.multiprocessors) *
+                         (ceil_div(tiles, slices) * (problem.k + 256) + kStartInK);
+    // Blocks that start together share what they read, which is worth a few idle multiprocessors.
+    if (cost + cost / 20 < least) {
+      best = slices;
+      least = cost;
+    }
+  }
+  return best;
+}
+
+void shape_sweep(GemmPlan& plan, const GemmProblem& problem, const DeviceFacts& device,
+                 const GemmRequest& request) {
+  plan.tile = kSweepTile;
+  plan.m_blocks = request.m_blocks.value_or(problem.m > plan.rows() ? 2 : 1);
+  const int row_blocks = plan.row_blocks(static_cast<int>(problem.m));
+  const auto tiles = static_cast<int>(ceil_div(problem.n, plan.tile));
+  const int slices =
+      request.slices.value_or(choose_slices(problem.batch * row_blocks, tiles, problem, device));
+  plan.tiles_per_slice = ceil_div(tiles, slices);
+  plan.slices = ceil_div(tiles, plan.tiles_per_slice);
+  constexpr int64_t kBandBytes = 32 << 20;
+  const auto band =
+      static_cast<int>(std::clamp<int64_t>(kBandBytes / (plan.rows() * problem.k * 2), 1, 64));
+  plan.band = ceil_div(request.band.value_or(band), plan.m_blocks) * plan.m_blocks;
+}
+
+// Its totals count as workspace, and its warps are numbered in 32 bits.
+bool can_draft(const GemmProblem& problem, int64_t workspace_bytes) {
+  const double tiles = static_cast<double>(problem.batch * problem.m) *
+                       static_cast<double>(ceil_div(problem.n, kSweepTile));
+  return problem.half_result &&
+         8 * tiles <= static_cast<double>(std::min(workspace_bytes, kMaxExtent));
+}
+
+double draft_time(const GemmProblem& problem, const DeviceFacts& device) {
+  GemmPlan plan;
+  plan.groups = usual_groups(problem);
+  shape_sweep(plan, problem, device, {});
+  const int64_t blocks = problem.batch * plan.row_blocks(static_cast<int>(problem.m)) * plan.slices;
+  const auto tiles = static_cast<double>(ceil_div(blocks, device.multiprocessors) *
+                                         plan.tiles_per_slice * plan.groups);
+  const double per_tile =
+      0.32 * static_cast<double>(ceil_div(problem.k, kBox)) + (problem.n % 8 == 0 ? 1.1 : 2.3);
+  return 5.3 + std::max(tiles * per_tile, 1.1 * memory_time(problem)) +
+         count_logits(problem) * 1.9e-6;
+}
+
+GemmKind choose_kind(const GemmProblem& problem, const DeviceFacts& device,
+                     int64_t workspace_bytes) {
   if (problem.log_prob) {
     return sweep_time(problem, device) <= workspace_time(problem) ? GemmKind::kSweep
                                                                   : GemmKind::kWorkspace;
   }
   // One row would use a 64th of each product.
-  if (problem.m == 1 && problem.n > 256) return GemmKind::kWorkspace;
+  if (problem.m == 1 && (problem.n > 256 || problem.copied)) return GemmKind::kWorkspace;
   // The second product of so short a k costs less than the largest cluster.
   if (problem.k <= kBox && problem.n > kMaxOnceN - 256 &&
       count_blocks(problem, 2) >= int64_t{2} * device.multiprocessors) {
     return GemmKind::kTwice;
   }
-  if (problem.n > kMaxOnceN) {
-    // A block goes through its columns alone, so few blocks would leave the device idle.
-    const bool busy = problem.m >= kBox / 2 &&
-                      count_blocks(problem, 1) * 3 >= int64_t{2} * device.multiprocessors;
-    return problem.k <= kMaxTwiceK && busy ? GemmKind::kTwice : GemmKind::kWorkspace;
-  }
+  // A block of kTwice goes through its columns alone, so few blocks would leave the device idle.
+  // It takes more of them to hide the stores of unaligned rows.
+  const bool busy =
+      problem.m >= kBox / 2 &&
+      count_blocks(problem, 1) * 3 >= int64_t{problem.n % 8 == 0 ? 2 : 4} * device.multiprocessors;
+  if (problem.n > kMaxOnceN && problem.k <= kMaxTwiceK && busy) return GemmKind::kTwice;
+  if (problem.n <= kMaxOnceN && problem.k <= kShallowK) return GemmKind::kOnce;
   // With few rows and a long k, cuBLAS wins by dividing k among the multiprocessors.
-  const bool faster = problem.k <= kShallowK || once_time(best_deep_shape(problem, device), problem,
-                                                          device) <= workspace_time(problem);
-  return faster ? GemmKind::kOnce : GemmKind::kWorkspace;
+  const double once = once_time(best_deep_shape(problem, device), problem, device);
+  const double workspace = workspace_time(problem);
+  if (can_draft(problem, workspace_bytes) &&
+      draft_time(problem, device) < std::min(once, workspace))
+    return GemmKind::kDraft;
+  return once <= workspace ? GemmKind::kOnce : GemmKind::kWorkspace;
 }
 
 void shape_once(GemmPlan& plan, const GemmProblem& problem, const DeviceFacts& device,
@@ -114,7 +188,7 @@ void shape_once(GemmPlan& plan, const GemmProblem& problem, const DeviceFacts& d
     // While all blocks run at once, the narrowest are done first.
     for (const int tile : {128, kBox}) {
       const int64_t n_blocks = ceil_div(problem.n, tile);
-      if (n_blocks > kMaxCluster || tile > plan.tile ||
+      if (n_blocks > kMaxGemmCluster || tile > plan.tile ||
           count_blocks(problem, 1) * n_blocks > int64_t{2} * device.multiprocessors)
         continue;
       plan.tile = tile;
@@ -152,49 +226,22 @@ int choose_twice_groups(GemmPlan plan, const GemmProblem& problem, const DeviceF
   return best;
 }
 
-// The fewest slices that keep the device busy: each further block starts with an empty pipeline.
-int choose_slices(int row_blocks, int tiles, const GemmProblem& problem,
-                  const DeviceFacts& device) {
-  constexpr int kMostWaves = 8;
-  constexpr int64_t kStartInK = 1024;  // a block's start costs as much as this much of k
-  int best = 1;
-  int64_t least = INT64_MAX;
-  for (int waves = 1; waves <= kMostWaves; ++waves) {
-    const int slices = std::clamp(waves * device.multiprocessors / row_blocks, 1, tiles);
-    const int64_t cost = ceil_div(int64_t{row_blocks} * slices, device.multiprocessors) *
-                         (ceil_div(tiles, slices) * (problem.k + 256) + kStartInK);
-    // Blocks that start together share what they read, which is worth a few idle multiprocessors.
-    if (cost + cost / 20 < least) {
-      best = slices;
-      least = cost;
-    }
-  }
-  return best;
-}
-
-void shape_sweep(GemmPlan& plan, const GemmProblem& problem, const DeviceFacts& device,
-                 const GemmRequest& request) {
-  plan.tile = 256;
-  plan.m_blocks = request.m_blocks.value_or(problem.m > plan.rows() ? 2 : 1);
-  const int row_blocks = plan.row_blocks(static_cast<int>(problem.m));
-  const auto tiles = static_cast<int>(ceil_div(problem.n, plan.tile));
-  plan.slices =
-      std::min(tiles, request.slices.value_or(choose_slices(row_blocks, tiles, problem, device)));
-  constexpr int64_t kBandBytes = 32 << 20;
-  const auto band =
-      static_cast<int>(std::clamp<int64_t>(kBandBytes / (plan.rows() * problem.k * 2), 1, 64));
-  plan.band = ceil_div(request.band.value_or(band), plan.m_blocks) * plan.m_blocks;
-}
-
-int choose_stages(GemmPlan plan, const GemmProblem& problem, const DeviceFacts& device) {
+// With a short k, stores are what a block waits for, so buffers come before all but two stages.
+void divide_shared_memory(GemmPlan& plan, const GemmProblem& problem, const DeviceFacts& device,
+                          const GemmRequest& request) {
   const auto k = static_cast<int>(problem.k);
-  const bool alone = plan.kind == GemmKind::kSweep &&
+  const bool alone = (plan.kind == GemmKind::kSweep || plan.kind == GemmKind::kDraft) &&
                      count_blocks(problem, plan.groups) * plan.slices <= device.multiprocessors;
-  const bool halves = !alone && shares_multiprocessor(plan, k);
-  plan.stages = kMaxStages;
-  while (plan.stages > 2 && plan.shared_bytes(k) > (halves ? kHalfSharedBytes : kMaxSharedBytes))
-    --plan.stages;
-  return plan.stages;
+  const int room = !alone && shares_multiprocessor(plan, k) ? kHalfSharedBytes : kMaxSharedBytes;
+  const auto most = [&](int& count, std::optional<int> requested, int low, int high) {
+    count = requested.value_or(high);
+    while (!requested && count > low && plan.shared_bytes(k) > room) --count;
+  };
+  const int buffers = problem.log_prob ? 0 : std::min(plan.tile / kBox, kMaxBuffers);
+  plan.stages = request.stages.value_or(2);
+  most(plan.buffers, request.buffers, 1, k <= kShallowK ? buffers : std::min(buffers, 1));
+  most(plan.stages, request.stages, 2, kMaxStages);
+  most(plan.buffers, request.buffers, 1, buffers);
 }
 
 bool runs(const GemmPlan& plan, const GemmProblem& problem, const DeviceFacts& device) {
@@ -203,8 +250,10 @@ bool runs(const GemmPlan& plan, const GemmProblem& problem, const DeviceFacts& d
   return (plan.kind == GemmKind::kSweep) == problem.log_prob &&
          (plan.tile == 64 || plan.tile == 128 || plan.tile == 256) &&
          plan.groups <= (plan.tile == 256 ? 2 : 4) && (!twice || k <= kMaxTwiceK) &&
+         plan.buffers <= kMaxBuffers &&
+         (plan.kind != GemmKind::kDraft || can_draft(problem, plan.workspace_bytes)) &&
          plan.m_blocks <= (plan.n_blocks == 1 ? 2 : 1) &&
-         plan.cluster() <= std::min(kMaxCluster, device.max_cluster) &&
+         plan.cluster() <= std::min(kMaxGemmCluster, device.max_cluster) &&
          // A stage is released only once the next one's product is under way.
          plan.stages >= 2 && plan.stages <= kMaxStages && plan.shared_bytes(k) <= kMaxSharedBytes;
 }
@@ -213,39 +262,43 @@ bool runs(const GemmPlan& plan, const GemmProblem& problem, const DeviceFacts& d
 
 GemmPlan plan_gemm(const GemmProblem& problem, const DeviceFacts& device,
                    const GemmRequest& request) {
-  for (const auto& count : {request.tile, request.groups, request.stages, request.m_blocks,
-                            request.slices, request.band}) {
+  for (const auto& count : {request.tile, request.groups, request.stages, request.buffers,
+                            request.m_blocks, request.slices, request.band}) {
     if (count.value_or(1) < 1)
       throw std::invalid_argument("a requested plan needs positive counts");
   }
   GemmPlan plan;
   plan.workspace_bytes = request.workspace_bytes.value_or(problem.log_prob ? 32 << 20 : 240 << 20);
   // Coordinates and block numbers are 32 bits wide.
-  const bool addressable = std::max({problem.m, problem.n, problem.k}) <= kMaxExtent &&
-                           problem.batch * ceil_div(problem.m, kBox) <= kMaxExtent / kMaxCluster;
+  const bool addressable =
+      std::max({problem.m, problem.n, problem.k}) <= kMaxExtent &&
+      problem.batch * ceil_div(problem.m, kBox) <= kMaxExtent / kMaxGemmCluster;
   const bool fusable = problem.fusable && addressable && problem.k > 0;
-  plan.kind = request.kind.value_or(fusable ? choose_kind(problem, device) : GemmKind::kWorkspace);
+  plan.kind = request.kind.value_or(fusable ? choose_kind(problem, device, plan.workspace_bytes)
+                                            : GemmKind::kWorkspace);
   if (plan.kind == GemmKind::kWorkspace) return plan;
   if (!fusable) throw std::invalid_argument("no kernel runs this problem without a workspace");
 
-  plan.groups = request.groups.value_or(problem.m <= kBox ? 1 : 2);
+  plan.groups = request.groups.value_or(usual_groups(problem));
   if (plan.kind == GemmKind::kOnce) shape_once(plan, problem, device, request);
   if (plan.kind == GemmKind::kTwice)
     plan.groups = request.groups.value_or(choose_twice_groups(plan, problem, device));
-  if (plan.kind == GemmKind::kSweep) shape_sweep(plan, problem, device, request);
-  plan.stages = request.stages.value_or(choose_stages(plan, problem, device));
+  if (plan.kind == GemmKind::kSweep || plan.kind == GemmKind::kDraft)
+    shape_sweep(plan, problem, device, request);
+  divide_shared_memory(plan, problem, device, request);
   if (!runs(plan, problem, device))
     throw std::invalid_argument("no kernel runs " + to_string(plan));
   return plan;
 }
 
 std::string to_string(const GemmPlan& plan) {
-  constexpr std::array kKindNames{"workspace", "once", "twice", "sweep"};
+  constexpr std::array kKindNames{"workspace", "once", "twice", "sweep", "draft"};
   std::string text = kKindNames.at(static_cast<size_t>(plan.kind));
   if (plan.kind == GemmKind::kWorkspace) return text;
   return text + " tile=" + std::to_string(plan.rows()) + "x" + std::to_string(plan.tile) +
-         " stages=" + std::to_string(plan.stages) + " cluster=" + std::to_string(plan.m_blocks) +
-         "x" + std::to_string(plan.n_blocks) + " slices=" + std::to_string(plan.slices);
+         " stages=" + std::to_string(plan.stages) + " buffers=" + std::to_string(plan.buffers) +
+         " cluster=" + std::to_string(plan.m_blocks) + "x" + std::to_string(plan.n_blocks) +
+         " slices=" + std::to_string(plan.slices);
 }
 
 }  // namespace fused_norm

@@ -16,7 +16,10 @@ inline constexpr int kBox = 64;
 inline constexpr int kBoxBytes = kBox * kBox * 2;
 inline constexpr int kGroupThreads = 128;
 inline constexpr int kWarpRows = 16;
-inline constexpr int kStagingBytes = kWarpRows * kBox * 2;  // a warp's, on the way to the result
+inline constexpr int kStagingBytes = kWarpRows * kBox * 2;  // a buffer on the way to the result
+inline constexpr int kMaxBuffers = 2;
+inline constexpr int kSweepTile = 256;  // columns, of kSweep and kDraft
+inline constexpr int kMaxGemmCluster = 8;
 inline constexpr int kMaxStages = 8;
 inline constexpr int kBarrierBytes = (2 * kMaxStages + 1) * 8;
 inline constexpr int kMaxSharedBytes = 227 * 1024;
@@ -26,6 +29,8 @@ enum class GemmKind : uint8_t {
   kOnce,       // a row's logits stay in the registers of a block or a cluster
   kTwice,      // the product is computed for the statistics, and again for the result
   kSweep,      // statistics alone, for linear_log_prob
+  kDraft,      // the result first holds values relative to partial maxima, which a second kernel
+               // corrects
 };
 
 struct GemmProblem {
@@ -36,6 +41,8 @@ struct GemmProblem {
   bool fusable = false;  // half-precision operands, on a device that runs the fused kernels
   bool log_prob = false;
   bool aligned = true;  // the operands suit cuBLAS's fast kernels
+  bool half_result = false;
+  bool copied = false;  // a fused plan would first copy an operand
 };
 
 struct GemmPlan {
@@ -43,11 +50,14 @@ struct GemmPlan {
   int tile = 128;  // columns
   int groups = 2;  // per block
   int stages = 1;
+  int buffers = 0;  // for each warp
   // Blocks of a cluster that divide n, or that share b for different rows.
   int n_blocks = 1;
   int m_blocks = 1;
-  int slices = 1;  // kSweep: parts of n, each with blocks of its own
-  int band = 1;    // kSweep: row blocks that run together, so that their `a` stays in L2
+  // For kSweep and kDraft.
+  int slices = 1;  // parts of n, each with blocks of its own
+  int tiles_per_slice = 1;
+  int band = 1;  // row blocks that run together, so that their `a` stays in L2
   int64_t workspace_bytes = 0;
 
   FN_HOST_DEVICE int rows() const { return groups * kBox; }
@@ -55,19 +65,19 @@ struct GemmPlan {
   FN_HOST_DEVICE int warps() const { return groups * kGroupThreads / kWarpSize; }
   FN_HOST_DEVICE int row_blocks(int m) const { return ceil_div(m, rows() * m_blocks) * m_blocks; }
 
-  // Shared memory holds all of `a` (kTwice), the stages, each warp's staging area and its slots
+  // Shared memory holds all of `a` (kTwice), the stages, each warp's buffers and its slots
   // for the totals of other blocks, and last the pipeline's barriers.
   FN_HOST_DEVICE int resident_bytes(int k) const {
     return kind == GemmKind::kTwice ? groups * ceil_div(k, kBox) * kBoxBytes : 0;
   }
-  FN_HOST_DEVICE int stage_bytes() const {
-    return ((kind == GemmKind::kTwice ? 0 : groups) + tile / kBox) * kBoxBytes;
+  static FN_HOST_DEVICE int stage_bytes(int columns, int boxes_of_a) {
+    return (boxes_of_a + columns / kBox) * kBoxBytes;
   }
   FN_HOST_DEVICE int staging_offset(int k) const {
-    return resident_bytes(k) + stages * stage_bytes();
+    return resident_bytes(k) + stages * stage_bytes(tile, kind == GemmKind::kTwice ? 0 : groups);
   }
   FN_HOST_DEVICE int exchange_offset(int k) const {
-    return staging_offset(k) + (kind == GemmKind::kSweep ? 0 : warps() * kStagingBytes);
+    return staging_offset(k) + warps() * buffers * kStagingBytes;
   }
   FN_HOST_DEVICE int exchange_bytes() const {
     return n_blocks == 1 ? 0 : 16 + 2 * n_blocks * kWarpRows * 8;
@@ -84,6 +94,7 @@ struct GemmRequest {
   std::optional<int> tile;
   std::optional<int> groups;
   std::optional<int> stages;
+  std::optional<int> buffers;
   std::optional<int> m_blocks;
   std::optional<int> slices;
   std::optional<int> band;

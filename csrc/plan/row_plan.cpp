@@ -54,6 +54,10 @@ bool fits_in_registers(Access access, const RowProblem& problem, const DeviceFac
   });
 }
 
+bool can_stage(const RowProblem& problem, const DeviceFacts& device) {
+  return device.hopper && problem.dense_outputs > 0 && !problem.heavy && problem.plain_parameters;
+}
+
 // Shapes a launch whose rows stay in registers. The thresholds were measured on an H100.
 class ResidentPlanner {
  public:
@@ -161,7 +165,10 @@ class ResidentPlanner {
       if (!exists(vectors) || threads_for(vectors) > (vectors == 1 ? 2 : 256)) continue;
       if (issue_cost(vectors) < issue_cost(best) * (long_launch ? 1 : 0.9)) best = vectors;
     }
-    return best;
+    // Staged, two streams of four vectors take too much shared memory.
+    const bool halves = access_ == Access::kShifted && can_stage(problem_, device_) &&
+                        problem_.streams > 1 && threads_for(2) <= 8;
+    return best == kUsualVectors && halves ? 2 : best;
   }
 
   // For few rows: blocks of four warps, one for each scheduler, while multiprocessors are free.
@@ -206,15 +213,21 @@ class ResidentPlanner {
   }
 
   void stage(RowPlan& plan, const PlanRequest& request) const {
+    const bool possible = can_stage(problem_, device_) && access_ == Access::kShifted &&
+                          plan.scope() == Scope::kWarp &&
+                          plan.threads * plan.rows_per_block == kSharedBlock;
+    // Wider rows have few partial sectors, and would leave room for too few blocks.
+    const bool pays = plan.threads * plan.vectors * problem_.streams < kWarpSize * kUsualVectors;
+    if (!possible || !request.staged.value_or(pays)) return;
+    // Rows and slabs start anywhere within a vector.
+    Staging& staging = plan.staging;
+    staging.inbox_bytes = (plan.threads * plan.vectors + 1) * kVectorBytes;
+    staging.first_slab =
+        (Staging::kParameters + problem_.streams * plan.rows_per_block) * staging.inbox_bytes;
     const auto row_bytes = static_cast<int>(problem_.width * problem_.element_size);
-    const bool possible = device_.hopper && problem_.dense_outputs > 0 && !problem_.heavy &&
-                          access_ == Access::kShifted && plan.vectors == kUsualVectors &&
-                          plan.scope() == Scope::kWarp;
-    // A row that fills a warp has too few partial sectors to matter.
-    if (!possible || !request.staged.value_or(!latency_bound_ && plan.threads < kWarpSize)) return;
-    while (plan.rows_per_block * row_bytes % kVectorBytes != 0) plan.rows_per_block *= 2;
-    plan.slabs = problem_.dense_outputs;
-    plan.slab_bytes = plan.rows_per_block * row_bytes;
+    staging.slab_bytes =
+        (ceil_div(plan.rows_per_block * row_bytes, kVectorBytes) + 1) * kVectorBytes;
+    plan.shared_bytes = staging.first_slab + problem_.dense_outputs * staging.slab_bytes;
   }
 
   void choose_prefetch(RowPlan& plan) const {
@@ -239,10 +252,15 @@ class ResidentPlanner {
   bool latency_bound_;
 };
 
-void shape_streaming(RowPlan& plan, const RowProblem& problem, const DeviceFacts& device,
-                     const PlanRequest& request) {
+// Streaming rows and rows across memory have only the most general kernels.
+void generalize(RowPlan& plan) {
   plan.access = std::max(plan.access, Access::kMixed);
   plan.vectors = plan.access == Access::kDouble ? 1 : kUsualVectors;
+}
+
+void shape_streaming(RowPlan& plan, const RowProblem& problem, const DeviceFacts& device,
+                     const PlanRequest& request) {
+  generalize(plan);
   const int64_t wanted =
       power_of_two_above(ceil_div(problem.width, kMixedVectorLength * plan.vectors));
   plan.threads = static_cast<int>(
@@ -265,8 +283,7 @@ int64_t capacity_across(int block, int rows, const DeviceFacts& device) {
 void shape_across(RowPlan& plan, int rows, const RowProblem& problem, const DeviceFacts& device,
                   const PlanRequest& request) {
   plan.across = true;
-  plan.access = std::max(plan.access, Access::kMixed);
-  plan.vectors = plan.access == Access::kDouble ? 1 : kUsualVectors;
+  generalize(plan);
   plan.rows_per_block = rows;
   const int64_t wanted = ceil_div(problem.width, kMixedVectorLength * plan.vectors);
   const int per_warp = std::max(kWarpSize / rows, 1);
@@ -288,8 +305,10 @@ int rows_across(const RowProblem& problem, const DeviceFacts& device) {
   constexpr int kFewest = 8;
   const int64_t elements = problem.rows * problem.width;
   if (!problem.across || problem.grouped || problem.rows < kFewest || elements < 512) return 0;
-  // Scattered loads cost less than the scattered stores of a ragged result.
-  if (!problem.result_across && problem.width % kMixedVectorLength != 0) return 0;
+  // Scattered loads cost less than the scattered stores of a ragged result, or in a short launch
+  // than this team's exchanges.
+  if (!problem.result_across && (problem.width % kMixedVectorLength != 0 || elements < 100000))
+    return 0;
   // Few rows that would stream are better off with a cluster each.
   if (problem.rows < int64_t{6} * kFewest &&
       problem.width > capacity_across(kMaxAcrossThreads, kFewest, device))
@@ -309,11 +328,10 @@ int rows_across(const RowProblem& problem, const DeviceFacts& device) {
 
 // Whether unaligned rows are better moved element by element than realigned.
 bool are_few_or_narrow(const RowProblem& problem, const DeviceFacts& device) {
-  const int64_t read = int64_t{problem.element_size} * problem.streams;  // for each column
-  if (problem.width < kNarrow) {
-    const bool short_launch = problem.rows * problem.width * read <= 8 * kMiB;
-    if (problem.width < 16 || problem.heavy || read >= (short_launch ? 4 : 8)) return true;
-  }
+  const bool realigning_is_slow =
+      problem.heavy || problem.wide_parameters ||
+      (problem.element_size * problem.streams >= 8 && !can_stage(problem, device));
+  if (problem.width < (realigning_is_slow ? kNarrow : 16)) return true;
   if (problem.width > capacity(problem, device, Access::kElements, 1) ||
       (problem.width > 16384 && !problem.heavy)) {
     return false;
@@ -328,8 +346,7 @@ Access choose_access(const RowProblem& problem, const DeviceFacts& device,
   Access access = std::max(problem.access, request.access.value_or(problem.access));
   if (access == Access::kShifted && !request.access && are_few_or_narrow(problem, device))
     access = Access::kElements;
-  if (access != Access::kAligned && problem.wide_parameters)
-    access = std::max(access, Access::kMixed);
+  if (access == Access::kShifted && problem.wide_parameters) access = Access::kMixed;
   return fits_in_registers(access, problem, device) ? access : std::max(access, Access::kMixed);
 }
 
@@ -379,10 +396,10 @@ std::string to_string(const RowPlan& plan) {
   constexpr std::array kAccessNames{"aligned", "shifted", "elements", "mixed", "double"};
   return std::string(kAccessNames.at(static_cast<size_t>(plan.access))) +
          (plan.streaming ? " streaming" : " resident") + (plan.across ? " across" : "") +
-         " vectors=" + std::to_string(plan.vectors) + " threads=" + std::to_string(plan.threads) +
-         " cluster=" + std::to_string(plan.cluster) +
+         (plan.staged() ? " staged" : "") + " vectors=" + std::to_string(plan.vectors) +
+         " threads=" + std::to_string(plan.threads) + " cluster=" + std::to_string(plan.cluster) +
          " rows_per_block=" + std::to_string(plan.rows_per_block) +
-         " slabs=" + std::to_string(plan.slabs) +
+
          " prefetch_rows=" + std::to_string(plan.prefetch_rows);
 }
 

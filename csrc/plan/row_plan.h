@@ -19,6 +19,15 @@ struct DeviceFacts {
   bool bfloat16_products = false;
 };
 
+// The layout of a block's shared memory, in bytes; see StagedIo.
+struct Staging {
+  static constexpr int kParameters = 2;
+
+  int inbox_bytes = 0;
+  int first_slab = 0;
+  int slab_bytes = 0;
+};
+
 struct RowPlan {
   Access access = Access::kAligned;
   bool streaming = false;  // the row is read again for each pass instead of staying in registers
@@ -28,9 +37,10 @@ struct RowPlan {
   int cluster = 1;         // blocks per row
   int rows_per_block = 1;  // more than one only across, or if a row fits in a warp
   int prefetch_rows = -1;  // how far ahead each row prefetches one into L2; negative for never
-  int slabs = 0;           // outputs that leave a block in one piece, of this size
-  int slab_bytes = 0;
+  Staging staging;
+  int shared_bytes = 0;  // that it takes
 
+  bool staged() const { return shared_bytes > 0; }
   Scope scope() const {
     if (across) return Scope::kAcross;
     if (cluster > 1) return Scope::kCluster;

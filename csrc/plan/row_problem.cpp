@@ -38,7 +38,7 @@ int count_dense_outputs(const Rows& rows, int first, int slots) {
   for (int slot = first; slot < first + slots; ++slot) {
     if (!rows.features.has(slot)) continue;
     const Rows::Operand& operand = rows.operand[slot];
-    bool dense = reinterpret_cast<uintptr_t>(operand.data) % kVectorBytes == 0;
+    bool dense = true;
     int64_t step = rows.width * size_of(operand.dtype);
     uint32_t rest = rows.count;
     for (int d = 0; d < kMaxRank; ++d) {
@@ -58,6 +58,10 @@ bool runs_across(const Rows& rows, int slot) {
   return rows.column_step[slot] > std::max<int64_t>(operand.step[0], size_of(operand.dtype));
 }
 
+bool has_adjacent_rows(const Rows& rows, int slot) {
+  return rows.operand[slot].step[0] == static_cast<uint32_t>(size_of(rows.dtype(slot)));
+}
+
 RowProblem describe_problem(const Rows& rows, int streams, Features parameters) {
   const bool wide = rows.features.has(kWideParameters);
   const Access access = classify(rows, wide ? parameters : Features{});
@@ -65,6 +69,12 @@ RowProblem describe_problem(const Rows& rows, int streams, Features parameters) 
   for (int slot = 0; slot < streams; ++slot) problem.streams += rows.features.has(slot) ? 1 : 0;
   problem.across = runs_across(rows, 0);
   problem.wide_parameters = wide;
+  for (int slot = 0; slot < kFirstStatistic; ++slot) {
+    if (!parameters.has(slot) || !rows.features.has(slot)) continue;
+    const Rows::Operand& operand = rows.operand[slot];
+    problem.plain_parameters &= reinterpret_cast<uintptr_t>(operand.data) % kVectorBytes == 0 &&
+                                std::ranges::max(operand.step) == 0;
+  }
   return problem;
 }
 

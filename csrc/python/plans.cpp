@@ -22,7 +22,7 @@ void bind_row_plans(py::module_& module) {
       .def_readonly("vectors", &RowPlan::vectors)
       .def_readonly("threads", &RowPlan::threads)
       .def_readonly("cluster", &RowPlan::cluster)
-      .def_readonly("slabs", &RowPlan::slabs)
+      .def_property_readonly("staged", &RowPlan::staged)
       .def_readonly("rows_per_block", &RowPlan::rows_per_block)
       .def("__repr__", [](const RowPlan& plan) { return to_string(plan); });
   py::class_<PlanRequest>(module, "PlanRequest")
@@ -57,7 +57,8 @@ void bind_gemm_plans(py::module_& module) {
       .value("workspace", GemmKind::kWorkspace)
       .value("once", GemmKind::kOnce)
       .value("twice", GemmKind::kTwice)
-      .value("sweep", GemmKind::kSweep);
+      .value("sweep", GemmKind::kSweep)
+      .value("draft", GemmKind::kDraft);
   py::class_<GemmPlan>(module, "GemmPlan")
       .def_readonly("kind", &GemmPlan::kind)
       .def("__repr__", [](const GemmPlan& plan) { return to_string(plan); });
@@ -67,6 +68,7 @@ void bind_gemm_plans(py::module_& module) {
       .def_readwrite("tile", &GemmRequest::tile)
       .def_readwrite("groups", &GemmRequest::groups)
       .def_readwrite("stages", &GemmRequest::stages)
+      .def_readwrite("buffers", &GemmRequest::buffers)
       .def_readwrite("m_blocks", &GemmRequest::m_blocks)
       .def_readwrite("slices", &GemmRequest::slices)
       .def_readwrite("band", &GemmRequest::band)
@@ -75,7 +77,8 @@ void bind_gemm_plans(py::module_& module) {
   module.def(
       "plan_gemm",
       [](int64_t batch, int64_t m, int64_t n, int64_t k, bool log_prob, int multiprocessors) {
-        return plan_gemm({batch, m, n, k, true, log_prob}, {multiprocessors, true, 16, true}, {});
+        return plan_gemm({batch, m, n, k, true, log_prob, true, !log_prob},
+                         {multiprocessors, true, 16, true}, {});
       },
       py::arg("batch"), py::arg("m"), py::arg("n"), py::arg("k"), py::arg("log_prob"),
       py::arg("multiprocessors"));

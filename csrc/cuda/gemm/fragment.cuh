@@ -4,19 +4,11 @@
 #include <numbers>
 
 #include "core/gemm.h"
-#include "cuda/gemm/ptx.cuh"
-#include "cuda/tile.cuh"
+#include "cuda/gemm/outlet.cuh"
+#include "cuda/team.cuh"
 #include "plan/gemm_plan.h"
 
 namespace fused_norm::cuda {
-
-// Of some of a row's logits x, with w = exp(unit * (x - shift_for(maximum))).
-struct Totals {
-  float maximum;
-  float sum;  // of w
-
-  static FN_KERNEL Totals none() { return {kMinusInfinity, 0}; }
-};
 
 // A warp has 16 rows of the tile. Each of its threads holds two of them, 8 apart, and of every 8
 // columns the pair that its place among four neighbouring lanes gives it.
@@ -45,7 +37,8 @@ class Fragment {
   FN_KERNEL bool exists() const { return first_row_ < gemm_.m; }
   FN_KERNEL bool leads(int half) const { return lane() % 4 == 0 && row(half) < gemm_.m; }
 
-  // Logits are held divided by this. Where it can, the scale so joins the exponential's own factor.
+  // Logits, and the maxima in Totals, are held divided by this. Where it can, the scale so joins
+  // the exponential's own factor.
   FN_KERNEL float unit() const { return defers_scale() ? gemm_.scale : 1; }
   FN_KERNEL float rate() const { return unit() * std::numbers::log2e_v<float>; }
 
@@ -69,9 +62,9 @@ class Fragment {
     }
   }
 
-  // Takes this thread's logits into its totals and, with kWeights, leaves each one's w in its
-  // place. Calls rescale(half, factor, log2 factor) with what the sums so far are multiplied by,
-  // and then visit(element, w, log2 w).
+  // Takes this thread's logits into its totals, whose maxima a row's four lanes share, and with
+  // kWeights leaves each one's w in its place. Calls rescale(half, factor, log2 factor) with what
+  // the sums so far are multiplied by, and then visit(element, w, log2 w).
   template <bool kWeights = true, class Rescale, class Visit>
   FN_KERNEL void absorb(Totals (&totals)[2], Rescale rescale, Visit visit) {
     float maxima[4] = {totals[0].maximum, values[1], totals[1].maximum, values[3]};
@@ -81,7 +74,7 @@ class Fragment {
     float sums[4] = {};
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float maximum = fmaxf(maxima[2 * h], maxima[2 * h + 1]);
+      const float maximum = across_lanes<Max>(fmaxf(maxima[2 * h], maxima[2 * h + 1]));
       shifts[h] = shift_for(maximum);
       const float step = (totals[h].maximum - shifts[h]) * c;
       const float factor = ptx::exp2(step);
@@ -114,18 +107,13 @@ class Fragment {
   FN_KERNEL float factor(const Totals& part, float maximum) const {
     return ptx::exp2((part.maximum - shift_for(maximum)) * rate());
   }
-  FN_KERNEL Totals merge(const Totals& a, const Totals& b) const {
-    const float maximum = fmaxf(a.maximum, b.maximum);
-    return {maximum, a.sum * factor(a, maximum) + b.sum * factor(b, maximum)};
+  // These two are over the four lanes that share a row.
+  template <class Reduction>
+  static FN_KERNEL float across_lanes(float value) {
+    return cuda::merge_lanes<Reduction>(value, 1, 4);
   }
-  // Over the four lanes that share a row.
-  FN_KERNEL Totals merge_lanes(Totals totals) const {
-#pragma unroll
-    for (int bit = 1; bit < 4; bit *= 2) {
-      totals = merge(totals, {__shfl_xor_sync(kAllLanes, totals.maximum, bit),
-                              __shfl_xor_sync(kAllLanes, totals.sum, bit)});
-    }
-    return totals;
+  static FN_KERNEL Totals merge_lanes(const Totals& totals) {
+    return {totals.maximum, across_lanes<Sum>(totals.sum)};
   }
 
   FN_KERNEL float divisor(const Totals& whole_row) const {
@@ -152,20 +140,25 @@ class Fragment {
     }
   }
 
-  // `staging` is this warp's. The result is contiguous.
-  FN_KERNEL void store(int tile_first, std::byte* staging) const {
+  // The result is contiguous.
+  FN_KERNEL void store(int tile_first, Outlet& outlet) const {
     visit_narrow(gemm_.batch.dtype(Gemm::kResult), [&]<class T>(T) {
       if constexpr (sizeof(T) == 4) {
         store_floats(tile_first);
       } else {
-        std::byte* start = address<std::byte>(Gemm::kResult, first_row_) + 2 * int64_t{tile_first};
-#pragma unroll
-        for (int box = 0; box < kTile / kBox; ++box) {
-          stage<T>(box, staging);
-          drain(start + box * kBox * 2, gemm_.n - tile_first - box * kBox, staging);
-        }
+        store_pairs(tile_first, outlet, Packing<T>::pack);
       }
     });
+  }
+  template <class Pack>
+  FN_KERNEL void store_pairs(int tile_first, Outlet& outlet, Pack pack) const {
+    outlet.write<kTile>([&](int pair) { return pack(values + 2 * pair); }, position_, first_row_,
+                        tile_first);
+  }
+
+  template <class T>
+  FN_KERNEL T* address(int slot, int row) const {
+    return reinterpret_cast<T*>(gemm_.batch.address(slot, position_, row * gemm_.row_step[slot]));
   }
 
   template <class Function>
@@ -190,11 +183,6 @@ class Fragment {
   // Within bounds that keep rate() a normal number.
   FN_KERNEL bool defers_scale() const {
     return !has(Gemm::kBias) && gemm_.scale > 0x1p-60F && gemm_.scale < 0x1p60F;
-  }
-
-  template <class T>
-  FN_KERNEL T* address(int slot, int row) const {
-    return reinterpret_cast<T*>(gemm_.batch.address(slot, position_, row * gemm_.row_step[slot]));
   }
 
   FN_KERNEL void add_bias(int tile_first) {
@@ -262,61 +250,6 @@ class Fragment {
           ptx::store(start + 32 * (i / 2) + 4 * (i % 2), bits(i / 2, i % 2),
                      8 * (i / 2) + i % 2 < left);
         }
-      }
-    }
-  }
-
-  // Rows of 64 elements, whose 16-byte pieces are permuted to spread a column over the banks.
-  static FN_KERNEL std::byte* piece(std::byte* staging, uint32_t row, uint32_t index) {
-    return staging + row * kBox * 2 + (index ^ row % 8) * 16;
-  }
-
-  template <class T>
-  FN_KERNEL void stage(int box, std::byte* staging) const {
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float* v = values + 32 * box + 8 * i;
-      ptx::store_matrices(piece(staging, lane() % 16, 2 * i + lane() / 16),
-                          {Packing<T>::pack(v), Packing<T>::pack(v + 2), Packing<T>::pack(v + 4),
-                           Packing<T>::pack(v + 6)});
-    }
-    __syncwarp();
-  }
-
-  // `columns` of the result's are left at `start`.
-  FN_KERNEL void drain(std::byte* start, int columns, std::byte* staging) const {
-    const uint64_t step = 2U * gemm_.n;
-    const int rows = gemm_.m - first_row_;
-    if (gemm_.n % 8 == 0) [[likely]] {
-      const int index = lane() % 8;
-      const int row = lane() / 8;
-      uint4 pieces[kWarpRows / 4];
-#pragma unroll
-      for (int i = 0; i < kWarpRows / 4; ++i)
-        pieces[i] = *reinterpret_cast<const uint4*>(piece(staging, row + 4 * i, index));
-      const int left = 8 * index < columns ? rows - row : 0;
-      start += row * step + index * 16;
-#pragma unroll
-      for (int i = 0; i < kWarpRows / 4; ++i, start += 4 * step)
-        ptx::store16(start, pieces[i], 4 * i < left, ptx::Route::kPastL1);
-      return;
-    }
-    const int column = ptx::pinned(lane());
-    start += 2 * column;
-#pragma unroll 1
-    for (int first = 0; first < kWarpRows; first += 4) {
-      uint16_t elements[8];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        elements[i] = reinterpret_cast<const uint16_t*>(
-            piece(staging, first + i / 2, column / 8 + i % 2 * 4))[column % 8];
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i, start += step) {
-        ptx::store(start, elements[2 * i], first + i < rows && column < columns);
-        ptx::store(start + 2 * kWarpSize, elements[2 * i + 1],
-                   first + i < rows && column + kWarpSize < columns);
       }
     }
   }

@@ -1,9 +1,12 @@
 #include "cuda/gemm/kernels.h"
 #include "cuda/gemm/partials.cuh"
+#include "cuda/gemm/revision.cuh"
 #include "cuda/ptx.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#include "cuda/gemm/draft.cuh"
 #include "cuda/gemm/once.cuh"
+#include "cuda/gemm/slices.cuh"
 #include "cuda/gemm/sweep.cuh"
 #include "cuda/gemm/twice.cuh"
 #define FN_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
@@ -22,7 +25,8 @@ __global__ void FN_BOUNDS((kTile == 256 ? 2 : 4) * kGroupThreads + kWarpSize, 1)
   extern __shared__ __align__(1024) std::byte shared[];
   if constexpr (kKind == GemmKind::kOnce) Once<kTile, kOperands>::run(arguments, shared);
   if constexpr (kKind == GemmKind::kTwice) Twice<kTile, kOperands>::run(arguments, shared);
-  if constexpr (kKind == GemmKind::kSweep) Sweep<kTile, kOperands>::run(arguments, shared);
+  if constexpr (kKind == GemmKind::kSweep) run_slice<Sweep, kTile, kOperands>(arguments, shared);
+  if constexpr (kKind == GemmKind::kDraft) run_slice<Draft, kTile, kOperands>(arguments, shared);
 #endif
 }
 
@@ -35,6 +39,11 @@ __global__ void merge_partials_kernel(const __grid_constant__ LogProbMerge merge
   if (threadIdx.x == 0) merge.finish(token, all);
 }
 
+template <class T>
+__global__ void revise_kernel(const __grid_constant__ Revision revision) {
+  revision.log ? Reviser<T, true>::run(revision) : Reviser<T, false>::run(revision);
+}
+
 template <GemmKind kKind, int kTile>
 const void* address(bool operands) {
   return reinterpret_cast<const void*>(operands ? &gemm_kernel<kKind, kTile, true>
@@ -44,11 +53,17 @@ const void* address(bool operands) {
 }  // namespace
 
 const void* gemm_kernel_for(const GemmPlan& plan, bool operands) {
-  if (plan.kind == GemmKind::kSweep) return address<GemmKind::kSweep, 256>(operands);
+  if (plan.kind == GemmKind::kSweep) return address<GemmKind::kSweep, kSweepTile>(operands);
+  if (plan.kind == GemmKind::kDraft) return address<GemmKind::kDraft, kSweepTile>(operands);
   if (plan.kind == GemmKind::kTwice) return address<GemmKind::kTwice, 128>(operands);
   if (plan.tile == 64) return address<GemmKind::kOnce, 64>(operands);
   return plan.tile == 128 ? address<GemmKind::kOnce, 128>(operands)
                           : address<GemmKind::kOnce, 256>(operands);
+}
+
+const void* revision_kernel(DType dtype) {
+  return reinterpret_cast<const void*>(dtype == DType::kBFloat16 ? &revise_kernel<__nv_bfloat16>
+                                                                 : &revise_kernel<__half>);
 }
 
 const void* merge_kernel() {

@@ -9,8 +9,9 @@
 namespace fused_norm::cuda {
 
 struct GemmArguments {
-  // Five dimensions each: the contiguous one, the matrix's other one, and the batch's three.
-  CUtensorMap maps[2];
+  // By slot. Five dimensions each: the contiguous one, the matrix's other one, and the batch's
+  // three.
+  CUtensorMap maps[3];
   GemmPlan plan;
   Gemm gemm;
 };
@@ -20,5 +21,8 @@ const void* gemm_kernel_for(const GemmPlan& plan, bool has_bias_or_mask);
 
 // Takes a LogProbMerge, and a warp for each token.
 const void* merge_kernel();
+
+// Takes a Revision, and its warps.
+const void* revision_kernel(DType dtype);
 
 }  // namespace fused_norm::cuda

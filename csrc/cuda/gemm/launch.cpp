@@ -21,10 +21,11 @@ auto* tensor_map_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
+// The result is described like an `a` whose k is n.
 CUtensorMap tensor_map(const Gemm& gemm, int slot) {
   const Rows& batch = gemm.batch;
-  const auto other = static_cast<cuuint64_t>(slot == Gemm::kA ? gemm.m : gemm.n);
-  const auto k = static_cast<cuuint64_t>(gemm.k);
+  const auto other = static_cast<cuuint64_t>(slot == Gemm::kB ? gemm.n : gemm.m);
+  const auto k = static_cast<cuuint64_t>(slot == Gemm::kResult ? gemm.n : gemm.k);
   const bool k_major = gemm.k_major(slot);
   std::array<cuuint64_t, 5> sizes{k_major ? k : other, k_major ? other : k, batch.extent[0].size,
                                   batch.extent[1].size,
@@ -36,14 +37,15 @@ CUtensorMap tensor_map(const Gemm& gemm, int slot) {
     if (step == 0) sizes.at(2 + d) = 1;
     steps.at(1 + d) = step == 0 ? 16 : step;
   }
-  constexpr std::array<cuuint32_t, 5> kBoxSizes{kBox, kBox, 1, 1, 1};
+  const std::array<cuuint32_t, 5> box{
+      kBox, static_cast<cuuint32_t>(slot == Gemm::kResult ? kWarpRows : kBox), 1, 1, 1};
   constexpr std::array<cuuint32_t, 5> kEveryElement{1, 1, 1, 1, 1};
 
   static auto* const encode = tensor_map_encoder();
   CUtensorMap map{};
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), batch.operand[slot].data,
-             sizes.data(), steps.data(), kBoxSizes.data(), kEveryElement.data(),
+             sizes.data(), steps.data(), box.data(), kEveryElement.data(),
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
@@ -78,6 +80,7 @@ void launch_gemm(const Gemm& gemm, const GemmPlan& plan, const DeviceFacts& devi
   // This also gives a new thread the context that the driver call below needs.
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes));
   GemmArguments arguments{{tensor_map(gemm, Gemm::kA), tensor_map(gemm, Gemm::kB)}, plan, gemm};
+  if (gemm.has_aligned_result()) arguments.maps[Gemm::kResult] = tensor_map(gemm, Gemm::kResult);
   LaunchShape shape{dim3(gemm.batch.count * plan.row_blocks(gemm.m) * plan.n_blocks * plan.slices),
                     dim3(plan.groups * kGroupThreads + kWarpSize), dim3(plan.cluster()),
                     plan.shared_bytes(gemm.k)};
@@ -85,6 +88,15 @@ void launch_gemm(const Gemm& gemm, const GemmPlan& plan, const DeviceFacts& devi
     shape.grid.x = std::min(shape.grid.x, resident_blocks(kernel, shape));
   void* argument = &arguments;
   launch(kernel, shape, &argument, device, stream);
+}
+
+void launch_revision(const Revision& revision, DType dtype, const DeviceFacts& device,
+                     cudaStream_t stream) {
+  constexpr int kWarps = 4;
+  void* argument = const_cast<Revision*>(&revision);
+  launch(revision_kernel(dtype),
+         {dim3(ceil_div(revision.rows * revision.warps_per_row, kWarps)), dim3(kWarpSize, kWarps)},
+         &argument, device, stream);
 }
 
 void launch_merge(const LogProbMerge& merge, const DeviceFacts& device, cudaStream_t stream) {

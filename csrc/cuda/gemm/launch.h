@@ -11,6 +11,9 @@ namespace fused_norm::cuda {
 void launch_gemm(const Gemm& gemm, const GemmPlan& plan, const DeviceFacts& device,
                  cudaStream_t stream);
 
+void launch_revision(const Revision& revision, DType dtype, const DeviceFacts& device,
+                     cudaStream_t stream);
+
 void launch_merge(const LogProbMerge& merge, const DeviceFacts& device, cudaStream_t stream);
 
 }  // namespace fused_norm::cuda

@@ -17,11 +17,7 @@ class TotalsExchange {
         mine_(shared + arguments.plan.exchange_offset(arguments.gemm.k) +
               warp * arguments.plan.exchange_bytes()) {}
 
-  FN_KERNEL void initialize() const {
-    ptx::mbarrier_init(arrived(0), 1);
-    ptx::mbarrier_init(arrived(1), 1);
-    ptx::publish_mbarriers();
-  }
+  FN_KERNEL Arrivals& arrivals() const { return *reinterpret_cast<Arrivals*>(mine_); }
 
   template <class Fragment>
   FN_KERNEL void merge(const Fragment& fragment, Totals (&rows)[2]) {
@@ -29,24 +25,37 @@ class TotalsExchange {
     const int lane = fragment.lane();
     // A slot holds both of a lane's rows. The four lanes that share them divide the blocks.
     float4* slots =
-        reinterpret_cast<float4*>(mine_ + 16) + (set * kWarpRows / 2 + lane / 4) * blocks_;
-    if (lane == 0) ptx::mbarrier_expect(arrived(set), blocks_ * kWarpRows * sizeof(Totals));
-    for (int block = lane % 4; block < blocks_; block += 4) {
-      ptx::send(slots + blockIdx.x % blocks_,
-                {rows[0].maximum, rows[0].sum, rows[1].maximum, rows[1].sum}, arrived(set), block);
+        reinterpret_cast<float4*>(&arrivals() + 1) + (set * kWarpRows / 2 + lane / 4) * blocks_;
+    uint64_t* arrived = &arrivals().sets[set];
+    if (lane == 0) ptx::mbarrier_expect(arrived, blocks_ * kWarpRows * sizeof(Totals));
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      if (lane % 4 + 4 * i >= blocks_) break;
+      ptx::send(slots + __clusterRelativeBlockRank(),
+                {rows[0].maximum, rows[0].sum, rows[1].maximum, rows[1].sum}, arrived,
+                lane % 4 + 4 * i);
     }
-    ptx::mbarrier_wait(arrived(set), exchanges_++ / 2 % 2);
-    rows[0] = rows[1] = Totals::none();
-    for (int block = lane % 4; block < blocks_; block += 4) {
-      const float4 theirs = slots[block];
-      rows[0] = fragment.merge(rows[0], {theirs.x, theirs.y});
-      rows[1] = fragment.merge(rows[1], {theirs.z, theirs.w});
+    ptx::mbarrier_wait(arrived, exchanges_++ / 2 % 2);
+    Totals theirs[2][kPerLane];
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      const int block = lane % 4 + 4 * i;
+      const float4 slot =
+          block < blocks_ ? slots[block] : float4{kMinusInfinity, 0, kMinusInfinity, 0};
+      theirs[0][i] = {slot.x, slot.y};
+      theirs[1][i] = {slot.z, slot.w};
     }
-    for (Totals& row : rows) row = fragment.merge_lanes(row);
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const auto& [a, b] = theirs[h];
+      const float maximum = Fragment::template across_lanes<Max>(fmaxf(a.maximum, b.maximum));
+      rows[h] = fragment.merge_lanes(
+          {maximum, a.sum * fragment.factor(a, maximum) + b.sum * fragment.factor(b, maximum)});
+    }
   }
 
  private:
-  FN_KERNEL uint64_t* arrived(int set) const { return reinterpret_cast<uint64_t*>(mine_) + set; }
+  static constexpr int kPerLane = kMaxGemmCluster / 4;
 
   int blocks_;
   std::byte* mine_;
@@ -63,7 +72,8 @@ class Once {
     const GemmPlan& plan = arguments.plan;
     const int warp = warp_index();
     TotalsExchange exchange(arguments, shared, warp);
-    if (plan.n_blocks > 1 && warp < plan.warps() && Part::lane() == 0) exchange.initialize();
+    if (plan.n_blocks > 1 && warp < plan.warps() && Part::lane() == 0)
+      exchange.arrivals().initialize();
     Pipeline<kTile, false> pipeline(arguments, shared);
 
     const int first_column = blockIdx.x % plan.n_blocks * kTile;
@@ -76,7 +86,7 @@ class Once {
                       static_cast<int>(task % row_blocks) * plan.rows()};
     };
     if (pipeline.multiplies()) {
-      std::byte* staging = shared + plan.staging_offset(gemm.k) + warp * kStagingBytes;
+      Outlet outlet(arguments, shared, warp);
       Part fragment(gemm);
 #pragma unroll 1
       for (uint32_t task = blockIdx.x / plan.n_blocks; task < tasks; task += step) {
@@ -86,8 +96,9 @@ class Once {
         if (!fragment.exists()) continue;
         fragment.make_logits(first_column);
         normalize(fragment, arguments, exchange, first_column == 0);
-        fragment.store(first_column, staging);
+        fragment.store(first_column, outlet);
       }
+      outlet.close();
     } else if (pipeline.copies()) {
       for (uint32_t task = blockIdx.x / plan.n_blocks; task < tasks; task += step) {
         pipeline.copy_tile(block_of(task), first_column, k_boxes);
@@ -115,7 +126,8 @@ class Once {
     float factors[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h)
-      factors[h] = fragment.factor(mine[h], whole[h].maximum) / fragment.divisor(whole[h]);
+      factors[h] =
+          fragment.factor(mine[h], whole[h].maximum) * reciprocal(fragment.divisor(whole[h]));
     fragment.each([&](float& x, int e) { x *= factors[fragment.half(e)]; });
   }
 };

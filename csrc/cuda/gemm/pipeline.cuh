@@ -24,7 +24,10 @@ class Pipeline {
         stages_(shared + plan_.resident_bytes(arguments.gemm.k)),
         full_(reinterpret_cast<uint64_t*>(shared + plan_.barriers_offset(arguments.gemm.k))) {
     if (threadIdx.x == blockDim.x - kWarpSize) {
-      for (const CUtensorMap& map : arguments.maps) ptx::prefetch_tensor_map(map);
+      ptx::prefetch_tensor_map(arguments.maps[Gemm::kA]);
+      ptx::prefetch_tensor_map(arguments.maps[Gemm::kB]);
+      if (arguments.gemm.has_aligned_result())
+        ptx::prefetch_tensor_map(arguments.maps[Gemm::kResult]);
       for (int stage = 0; stage < plan_.stages; ++stage) {
         ptx::mbarrier_init(full_ + stage, 1);
         ptx::mbarrier_init(empty(stage), plan_.warps() * plan_.m_blocks);
@@ -107,13 +110,20 @@ class Pipeline {
       const uint64_t a = ptx::matrix_descriptor(a_boxes + group_offset);
       const uint64_t b = ptx::matrix_descriptor(stage());
       ptx::mbarrier_wait(full_ + stage_, parity_);
-      ptx::wgmma_fence();
+      const auto take = [&](auto steps) {
+        ptx::wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < kBox / 16; ++i) {
-        ptx::wgmma<kBFloat16, kAKMajor, kBKMajor>(sums, a + i * kAStep, b + i * kBStep,
-                                                  k_box > 0 || i > 0);
+        for (int i = 0; i < steps; ++i) {
+          ptx::wgmma<kBFloat16, kAKMajor, kBKMajor>(sums, a + i * kAStep, b + i * kBStep,
+                                                    k_box > 0 || i > 0);
+        }
+        ptx::wgmma_commit();
+      };
+      if (arguments_.gemm.k - k_box * kBox > kBox / 2) {
+        take(std::integral_constant<int, kBox / 16>{});
+      } else {
+        take(std::integral_constant<int, kBox / 32>{});
       }
-      ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
       if (k_box > 0) release(previous);
       previous = stage_;
@@ -161,7 +171,7 @@ class Pipeline {
     return plan_.groups * kBoxBytes;
   }
   FN_KERNEL int stage_bytes() const {
-    return kTile / kBox * kBoxBytes + (kResident ? 0 : a_bytes());
+    return GemmPlan::stage_bytes(kTile, kResident ? 0 : plan_.groups);
   }
   FN_KERNEL std::byte* stage() const {
     return stages_ + stage_ * stage_bytes();

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "core/rows.h"
 #include "cuda/ptx.cuh"
 
 namespace fused_norm::cuda::ptx {
@@ -28,6 +29,25 @@ FN_KERNEL void copy_box(void* target, const CUtensorMap& map, const int (&at)[5]
     FN_COPY_BOX(".multicast::cluster", ", %8");
   }
 #undef FN_COPY_BOX
+}
+
+// One lane of the warp, always the same, sends a box to (row, column) of `matrix`, less what lies
+// outside it.
+FN_KERNEL void store_box(const CUtensorMap& map, int column, int row, const Position& matrix,
+                         const void* source) {
+  asm volatile(
+      "{ .reg .pred p; elect.sync _|p, 0xffffffff;\n"
+      "@p cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];\n"
+      "cp.async.bulk.commit_group; }" ::"l"(&map),
+      "r"(shared_address(source)), "r"(column), "r"(row), "r"(matrix.at[0]), "r"(matrix.at[1]),
+      "r"(matrix.at[2])
+      : "memory");
+}
+
+// Until no more than kPending of this thread's boxes are still being read.
+template <int kPending>
+FN_KERNEL void wait_for_boxes() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
 FN_KERNEL void mbarrier_arrive(uint64_t* barrier) {

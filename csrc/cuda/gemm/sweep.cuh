@@ -3,57 +3,23 @@
 
 #include "cuda/gemm/fragment.cuh"
 #include "cuda/gemm/partials.cuh"
-#include "cuda/gemm/pipeline.cuh"
 
 namespace fused_norm::cuda {
 
 template <int kTile, bool kOperands>
 class Sweep {
  public:
-  static FN_KERNEL void run(const GemmArguments& arguments, std::byte* shared) {
-    const Gemm& gemm = arguments.gemm;
-    const GemmPlan& plan = arguments.plan;
-    // Blocks are numbered by row within a band, then by slice, then by band.
-    const int first_in_band = blockIdx.x / (plan.band * plan.slices) * plan.band;
-    const int band = min(plan.band, plan.row_blocks(gemm.m) - first_in_band);
-    const int index = blockIdx.x - first_in_band * plan.slices;
-    const int slice = index / band;
-    const RowBlock rows{{}, (first_in_band + index % band) * plan.rows()};
-    const int64_t tiles = ceil_div(gemm.n, kTile);
-    const int begin = tiles * slice / plan.slices * kTile;
-    const int end = tiles * (slice + 1) / plan.slices * kTile;
-    const int k_boxes = ceil_div(gemm.k, kBox);
-
-    Pipeline<kTile, false> pipeline(arguments, shared);
-    if (pipeline.multiplies()) {
-      Fragment<kTile, kOperands> fragment(gemm);
-      fragment.place(rows, pipeline.warp());
-      Sweep sweep(gemm, fragment);
-#pragma unroll 1
-      for (int first = begin; first < end; first += kTile) {
-        pipeline.multiply(fragment.values, k_boxes);
-        if (fragment.exists()) sweep.take_tile(first);
-      }
-      ptx::let_next_kernel_start();
-      sweep.put_partials(gemm.partials + int64_t{slice} * gemm.m);
-    } else if (pipeline.copies()) {
-      for (int first = begin; first < end; first += kTile) pipeline.copy_tile(rows, first, k_boxes);
-    }
-    pipeline.settle();
-  }
-
- private:
-  FN_KERNEL Sweep(const Gemm& gemm, Fragment<kTile, kOperands>& fragment)
-      : gemm_(gemm), fragment_(fragment) {
+  FN_KERNEL Sweep(const GemmArguments& arguments, Fragment<kTile, kOperands>& fragment,
+                  const Outlet&)
+      : gemm_(arguments.gemm), fragment_(fragment) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const int64_t target = fragment.row(h) < gemm.m ? gemm.targets[fragment.row(h)] : -1;
-      targets_[h] = target >= 0 && target < gemm.n ? static_cast<int>(target) : -1;
+      const int64_t target = fragment.row(h) < gemm_.m ? gemm_.targets[fragment.row(h)] : -1;
+      targets_[h] = target >= 0 && target < gemm_.n ? static_cast<int>(target) : -1;
     }
   }
 
   FN_KERNEL void take_tile(int tile_first) {
-    fragment_.make_logits(tile_first);
     const int first = fragment_.first_column(tile_first);
     const int columns[2] = {targets_[0] - first, targets_[1] - first};
     if (min(static_cast<uint32_t>(columns[0]), static_cast<uint32_t>(columns[1])) < kTile) {
@@ -74,7 +40,8 @@ class Sweep {
         });
   }
 
-  FN_KERNEL void put_partials(Partial* partials) const {
+  FN_KERNEL void finish(int slice) const {
+    Partial* partials = gemm_.partials + int64_t{slice} * gemm_.m;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       Partial partial{totals_[h].maximum * fragment_.unit(), totals_[h].sum,
@@ -85,6 +52,7 @@ class Sweep {
     }
   }
 
+ private:
   const Gemm& gemm_;
   Fragment<kTile, kOperands>& fragment_;
   int targets_[2];

@@ -30,7 +30,7 @@ struct Twice {
     }
 
     const int warp = pipeline.warp();
-    std::byte* staging = shared + plan.staging_offset(gemm.k) + warp * kStagingBytes;
+    Outlet outlet(arguments, shared, warp);
     Fragment<kTile, kOperands> fragment(gemm);
     fragment.place(rows, warp);
     Totals totals[2] = {Totals::none(), Totals::none()};
@@ -48,7 +48,7 @@ struct Twice {
           fragment.absorb(totals);
         } else {
           gemm.log ? fragment.take_logarithms(totals) : fragment.take_probabilities(totals);
-          fragment.store(first, staging);
+          fragment.store(first, outlet);
         }
       }
       if (pass == 0) {
@@ -57,6 +57,7 @@ struct Twice {
       }
     }
     ptx::let_next_kernel_start();
+    outlet.close();
   }
 };
 
