@@ -106,7 +106,7 @@ struct IoBase : StepwiseArithmetic<Derived> {
       return (i % kLength < left) == below ? x.at[i] : kMinusInfinity;
     });
   }
-  // Only the vector in which the span ends.
+  // Fills up the vector in which the span ends.
   FN_KERNEL Tile end_with_minus_infinity(Tile x) const {
 #pragma unroll
     for (int k = 0; k < kVectors; ++k) {

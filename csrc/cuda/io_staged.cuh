@@ -1,5 +1,5 @@
 // The Io for many narrow rows that start or end between 16-byte boundaries. Shared memory realigns
-// them in half the instructions that ShiftedIo takes, and a block's results leave it as one slab:
+// them in fewer instructions than ShiftedIo takes, and a block's results leave it as one slab:
 // written row by row, each piece of a sector would cost as much as a whole one and more.
 #pragma once
 

@@ -28,7 +28,7 @@ double count_logits(const GemmProblem& p) {
   return static_cast<double>(p.batch) * static_cast<double>(p.m * p.n);
 }
 
-// Estimates are in microseconds, fitted to an H100. They only have to rank the plans.
+// Estimates are in microseconds, fitted to an H100 and an H200. They only have to rank the plans.
 double memory_time(const GemmProblem& p) {
   const auto elements =
       static_cast<double>(p.batch) * static_cast<double>((p.m + p.n) * p.k + p.m * p.n);

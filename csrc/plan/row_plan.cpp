@@ -58,7 +58,8 @@ bool can_stage(const RowProblem& problem, const DeviceFacts& device) {
   return device.hopper && problem.dense_outputs > 0 && !problem.heavy && problem.plain_parameters;
 }
 
-// Shapes a launch whose rows stay in registers. The thresholds were measured on an H100.
+// Shapes a launch whose rows stay in registers. The thresholds were measured on an H100 and an
+// H200.
 class ResidentPlanner {
  public:
   ResidentPlanner(Access access, const RowProblem& problem, const DeviceFacts& device)
@@ -167,7 +168,7 @@ class ResidentPlanner {
     }
     // Staged, two streams of four vectors take too much shared memory.
     const bool halves = access_ == Access::kShifted && can_stage(problem_, device_) &&
-                        problem_.streams > 1 && threads_for(2) <= 8;
+                        problem_.streams > 1 && problem_.width < kNarrow;
     return best == kUsualVectors && halves ? 2 : best;
   }
 
@@ -188,7 +189,7 @@ class ResidentPlanner {
 
   // For many rows: the cluster that keeps the most working warps on a multiprocessor.
   int packing_cluster(int warps, int vectors) const {
-    if (warps <= 8) return 1;
+    if (warps <= (vectors <= 2 && problem_.rows <= device_.multiprocessors ? 16 : 8)) return 1;
     const int room = room_for_warps(vectors);
     // With a single wave, blocks have no turns to take, and fewer of them start sooner.
     const int least = problem_.rows * warps <= int64_t{room} * device_.multiprocessors ? 8 : 4;
@@ -230,6 +231,16 @@ class ResidentPlanner {
     plan.shared_bytes = staging.first_slab + problem_.dense_outputs * staging.slab_bytes;
   }
 
+  // As measured on an H200.
+  bool starves_fast_memory() const {
+    if (device_.bytes_per_clock < 1.2 * DeviceFacts{}.bytes_per_clock ||
+        access_ != Access::kAligned)
+      return false;
+    if (problem_.streams == 1) return !problem_.heavy && read_per_row() >= 1024;
+    return problem_.element_size == 2 && read_per_row() >= 8192 &&
+           (problem_.heavy || problem_.rows * read_per_row() > 64 * kMiB);
+  }
+
   void choose_prefetch(RowPlan& plan) const {
     const int64_t row_bytes = read_per_row();
     const int64_t bytes = problem_.rows * row_bytes;
@@ -239,7 +250,7 @@ class ResidentPlanner {
       if (row_bytes >= 512) plan.prefetch_rows = 0;
     } else if (plan.cluster > 1 ||
                (problem_.streams == 1 && row_bytes >= (problem_.heavy ? 2048 : 4096)) ||
-               (access_ == Access::kShifted && row_bytes >= 2048)) {
+               (access_ == Access::kShifted && row_bytes >= 2048) || starves_fast_memory()) {
       // These have too few loads in flight by themselves. Further ahead measured slower.
       plan.prefetch_rows = static_cast<int>(ceil_div(4 * kMiB, row_bytes));
     }
