@@ -81,6 +81,8 @@ void run_on_cuda(Op& op, c10::DeviceIndex index) {
   PlanRequest request = control.request;
   if (kGeneralForm<Op> == 0) request.access = Access::kMixed;  // all that is compiled for it
   const RowPlan& plan = control.last.emplace(plan_rows(problem, device, request));
+  // The other Ios read each operand's dtype, and may so use a special form.
+  if (plan.access >= Access::kMixed) rows.features.bits &= ~bits_of(kWideParameters);
   cuda::launch_rows(cuda::row_kernel_for<Op>(plan, rows), plan, &op, rows.count, device,
                     c10::cuda::getCurrentCUDAStream(index).stream());
 #endif

@@ -349,7 +349,7 @@ bool are_few_or_narrow(const RowProblem& problem, const DeviceFacts& device) {
   }
   // A wide row also pays for its many warps' exchange.
   const int64_t cost = problem.rows * problem.width * ceil_div(problem.width, 6144);
-  return cost <= int64_t{device.multiprocessors} * 3600;
+  return cost <= int64_t{device.multiprocessors} * (problem.heavy ? 6000 : 3600);
 }
 
 Access choose_access(const RowProblem& problem, const DeviceFacts& device,

@@ -73,8 +73,9 @@ struct Variant {
         return vectors < 8 || most_streams == 1 ? all : 0;
       case Access::kElements:
         return all;
-      case Access::kMixed:  // for the plain softmax that follows a product
-        return most_streams == 1 && all > 0 ? 1 : 0;
+      case Access::kMixed:
+        if (most_streams == 1) return all > 0 ? 1 : 0;  // the plain softmax that follows a product
+        return heavy || streaming || vectors == 8 || scope == Scope::kAcross ? 0 : all;
       default:
         return 0;
     }
