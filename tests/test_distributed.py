@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import os
 from itertools import product
 
 import pytest
@@ -123,7 +124,9 @@ def run_process(rank, store):
         torch.manual_seed(0)
         with torch.no_grad():
             part(mesh)
-    dist.destroy_process_group()
+    dist.barrier()
+    # gloo's threads can abort an interpreter that is finalising, by releasing their last tensors.
+    os._exit(0)
 
 
 def test_two_processes(tmp_path, monkeypatch):
