@@ -3,8 +3,10 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import requires, version
 
 import pytest
+from packaging.requirements import Requirement
 
 
 def python(*arguments, **environment):
@@ -17,6 +19,20 @@ def test_another_torch_is_named_with_the_remedy():
     assert "ImportError: fused_norm was built for PyTorch 2." in process.stderr
     assert "this is PyTorch 9.9.9" in process.stderr
     assert "pip install --force-reinstall" in process.stderr
+
+
+def test_the_requirement_and_the_check_at_import_agree():
+    (requirement,) = (r for r in map(Requirement, requires("fused-norm")) if r.name == "torch")
+    assert version("torch") in requirement.specifier
+    relabelled = version("torch").partition("+")[0] + "+other"
+    process = python("-c", f"import torch; torch.__version__ = '{relabelled}'; import fused_norm")
+    assert (process.returncode == 0) == (relabelled in requirement.specifier)
+
+
+def test_every_public_name_is_listed():
+    import fused_norm
+
+    assert set(fused_norm.__all__) <= set(dir(fused_norm))
 
 
 def test_demo():
