@@ -11,6 +11,8 @@ import sys
 import torch
 from support import forced_gemm_plan, forced_plan, operands
 from test_gemm_softmax import PLANS, factors
+from test_linear import PLANS as LINEAR_PLANS
+from test_linear import layers
 from test_plans import TIERS
 
 import fused_norm
@@ -27,11 +29,14 @@ def call_row_operators(dtype, width, plan, rows):
     x[1] += 100
     fused_norm.skip_layer_norm(x, s, w, b, return_sum=True)
     fused_norm.skip_rms_norm_(x, s, w, input_bias=b, return_stats=True)
-    fused_norm.softmax(x, mask=s > 0)
     fused_norm.log_softmax(x, bias=w, mask=b > 0, is_causal=True)
+    fused_norm.skip_rms_norm_(x, s, w)
+    fused_norm.softmax(x, mask=s > 0)
     if plan.get("access") in ("aligned", "elements"):
         fused_norm.layer_norm(x, width, w.float(), b.float())
     if plan.get("access") == "shifted" and plan["vectors"] != 4:
+        return
+    if plan.keys() >= {"across", "streaming"}:
         return
     fused_norm.skip_layer_norm(x, s, w, b, input_scale=w, gate=s, gate_first=True)
     fused_norm.skip_rms_norm(x, s, w, quantize=Quantize(torch.float8_e4m3fn))
@@ -73,7 +78,7 @@ def products():
         bias = torch.randn(m, n, device="cuda")
         with forced_gemm_plan("cuda", **plan):
             fused_norm.gemm_softmax(a, b, return_stats=True)
-            dtype = torch.float16 if plan["kind"] == "draft" else torch.float32
+            dtype = torch.float16 if plan["kind"] == "rescale" else torch.float32
             fused_norm.gemm_softmax(a, b, bias=bias, mask=bias > 0, out_dtype=dtype)
         print(plan, flush=True)
 
@@ -82,12 +87,26 @@ def log_probs():
     x, head = factors(200, 601, 136, torch.bfloat16, "cuda")
     target = torch.randint(601, (200,), device="cuda")
     target[0] = -100
-    for kind in ("workspace", "sweep"):
+    for kind in ("workspace", "reduce"):
         with forced_gemm_plan("cuda", kind=kind):
             fused_norm.linear_log_prob(x, head.T, target, head[0], return_entropy=True)
 
 
+def linears():
+    for plan in LINEAR_PLANS[1:]:
+        x, skip, (weight, *others), (bias, *_) = layers(
+            300, 128, [320, 72, 72], torch.bfloat16, "cuda"
+        )
+        with forced_gemm_plan("cuda", **plan):
+            total = fused_norm.linear_skip(x, weight, skip, bias)
+            _, _, weights, biases = layers(1, 320, [72, 72], torch.bfloat16, "cuda")
+            fused_norm.rms_norm_linear(total, bias, weights, activation="silu", gated=True)
+            fused_norm.layer_norm_linear(total, bias, bias, weights, biases)
+            fused_norm.linear(x, (weight, *others), activation="gelu")
+
+
 PARTS = {
+    "linears": linears,
     "blocks": lambda: rows(in_clusters=False),
     "clusters": lambda: rows(in_clusters=True),
     "unusual": unusual_rows,

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fused_norm
 from fused_norm import _C, reference
@@ -80,6 +81,7 @@ def check_codes(kind, input, skip=None, *, quantize, **options):
         assert scale.dtype == torch.float32
         wanted = reference.scales(expected.result, quantize.dtype, quantize.group_size)
         assert_within_contract(scale, wanted)
+        assert_column_major(scale)
     else:
         assert scale is quantize.scale
     assert reference.wrong_codes(expected.result, codes, scale) == 0
@@ -137,6 +139,38 @@ def forced_gemm_plan(device, **fields):
         assert _C.last_gemm_plan().kind.name == fields["kind"]
     finally:
         _C.request_gemm_plan(_C.GemmRequest())
+
+
+class ThroughDispatcher(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        return function(*args, **kwargs or {})
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *arguments):
+        return self.function(*arguments)
+
+
+class LlamaNorm(torch.nn.Module):
+    def __init__(self, width, eps=1e-6):
+        super().__init__()
+        self.weight, self.eps = torch.nn.Parameter(torch.ones(width)), eps
+
+    def forward(self, x):
+        y = x.float()
+        y = y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + self.eps)
+        return self.weight * y.to(x.dtype)
+
+
+def assert_column_major(scale):
+    """As a block-scaled GEMM takes it, once the leading dimensions are viewed as one."""
+    matrix = scale.view(-1, scale.shape[-1])
+    assert matrix.T.is_contiguous()
+    assert 1 in matrix.shape or matrix.stride() == (1, matrix.shape[0])
 
 
 def randomised(module):

@@ -14,20 +14,20 @@ bf16, f16, f32 = torch.bfloat16, torch.float16, torch.float32
 PLANS = [
     ({"kind": "workspace"}, [(5, 10, 3), (9, 1031, 2104), (130, 300, 72)]),
     ({"kind": "workspace", "workspace_bytes": 200_000}, [(5, 10, 3), (300, 257, 40)]),
-    ({"kind": "once", "tile": 64}, [(1, 1, 1), (64, 64, 64), (130, 200, 650)]),
-    ({"kind": "once", "tile": 128}, [(17, 81, 24), (128, 128, 128), (129, 1000, 200)]),
-    ({"kind": "once", "tile": 256}, [(70, 255, 72), (200, 520, 400)]),
-    ({"kind": "once", "tile": 64, "m_blocks": 2}, [(33, 60, 1000), (128, 64, 512)]),
-    ({"kind": "once", "tile": 128, "groups": 4}, [(300, 386, 200)]),
-    ({"kind": "once", "tile": 256, "m_blocks": 2}, [(300, 250, 520)]),
-    ({"kind": "twice", "groups": 1}, [(3, 7, 5), (65, 640, 256)]),
-    ({"kind": "twice", "groups": 2}, [(128, 128, 64), (300, 1027, 80)]),
-    ({"kind": "twice", "groups": 4}, [(520, 650, 128)]),
-    ({"kind": "twice", "buffers": 1}, [(1, 8, 96), (70, 648, 32)]),
-    ({"kind": "once", "tile": 256, "buffers": 1}, [(1, 264, 96), (70, 776, 33)]),
-    ({"kind": "draft", "slices": 1}, [(1, 1, 1), (9, 13, 8), (64, 256, 64), (130, 1031, 200)]),
-    ({"kind": "draft", "slices": 3, "groups": 1}, [(11, 1023, 72), (70, 2056, 80)]),
-    ({"kind": "draft", "slices": 40}, [(9, 10241, 16), (300, 1288, 520)]),
+    ({"kind": "single_pass", "tile": 64}, [(1, 1, 1), (64, 64, 64), (130, 200, 650)]),
+    ({"kind": "single_pass", "tile": 128}, [(17, 81, 24), (128, 128, 128), (129, 1000, 200)]),
+    ({"kind": "single_pass", "tile": 256}, [(70, 255, 72), (200, 520, 400)]),
+    ({"kind": "single_pass", "tile": 64, "m_blocks": 2}, [(33, 60, 1000), (128, 64, 512)]),
+    ({"kind": "single_pass", "tile": 128, "groups": 4}, [(300, 386, 200)]),
+    ({"kind": "single_pass", "tile": 256, "m_blocks": 2}, [(300, 250, 520)]),
+    ({"kind": "recompute", "groups": 1}, [(3, 7, 5), (65, 640, 256)]),
+    ({"kind": "recompute", "groups": 2}, [(128, 128, 64), (300, 1027, 80)]),
+    ({"kind": "recompute", "groups": 4}, [(520, 650, 128)]),
+    ({"kind": "recompute", "buffers": 1}, [(1, 8, 96), (70, 648, 32)]),
+    ({"kind": "single_pass", "tile": 256, "buffers": 1}, [(1, 264, 96), (70, 776, 33)]),
+    ({"kind": "rescale", "slices": 1}, [(1, 1, 1), (9, 13, 8), (64, 256, 64), (130, 1031, 200)]),
+    ({"kind": "rescale", "slices": 3, "groups": 1}, [(11, 1023, 72), (70, 2056, 80)]),
+    ({"kind": "rescale", "slices": 40}, [(9, 10241, 16), (300, 1288, 520)]),
 ]
 every_plan = pytest.mark.parametrize(
     ("plan", "shapes"), PLANS, ids=[str(list(p.values())) for p, _ in PLANS]
@@ -91,7 +91,7 @@ def test_options(device, plan, shapes):
             {"mask": mask, "log": True},
             {"mask": mask[:, :1], "is_causal": True, "bias": bias[..., :1]},
         ]:
-            if plan["kind"] == "draft" and options.get("out_dtype") == f32:
+            if plan["kind"] == "rescale" and options.get("out_dtype") == f32:
                 options["out_dtype"] = f16
             with forced_gemm_plan(device, **plan):
                 check_gemm(a, b[:, :1], **options)
@@ -125,12 +125,12 @@ def test_logits_far_below_zero(device, plan, shapes):
 
 @pytest.mark.parametrize("log", [False, True])
 @pytest.mark.parametrize("dtype", [f16, bf16], ids=str)
-def test_a_draft_holds_the_whole_range_of_its_result(cuda, dtype, log):
+def test_unscaled_values_hold_the_whole_range_of_the_result(cuda, dtype, log):
     a, b = factors(200, 3001, 64, dtype, cuda)
     spreads = torch.logspace(-3, 4.1 if dtype == f16 else 37, len(a), device=cuda)
     bias = torch.rand(200, 3001, device=cuda) * -spreads[:, None]
     bias[5, :600], bias[6, 600:] = -math.inf, torch.finfo(f32).min
-    with forced_gemm_plan(cuda, kind="draft", slices=2):
+    with forced_gemm_plan(cuda, kind="rescale", slices=2):
         check_gemm(a * 0, b, bias=bias, log=log)
 
 
@@ -239,7 +239,7 @@ def test_memory_is_bounded_and_offsets_are_wide(cuda):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         result = fused_norm.gemm_softmax(a, b)
-        fused = fused_norm._C.last_gemm_plan().kind.name == "twice"
+        fused = fused_norm._C.last_gemm_plan().kind.name == "recompute"
         assert torch.cuda.max_memory_allocated() - before - result.nbytes <= (
             0 if fused else 256 * 10**6
         )
@@ -273,3 +273,19 @@ def test_refusals(device):
     }.items():
         with refused("gemm_softmax", message):
             fused_norm.gemm_softmax(**{"a": a, "b": b} | arguments)
+
+
+@pytest.mark.parametrize("batch", [(), (3,)])
+@pytest.mark.parametrize(
+    ("setting", "dtype"),
+    [("allow_fp16_accumulation", f16), ("allow_bf16_reduced_precision_reduction", bf16)],
+)
+def test_global_settings_leave_the_accumulator_float32(device, setting, dtype, batch):
+    a, b = factors(40, 72, 4096, dtype, device, batch)
+    before = getattr(torch.backends.cuda.matmul, setting)
+    setattr(torch.backends.cuda.matmul, setting, True)  # monkeypatch cannot undo these settings
+    try:
+        with forced_gemm_plan(device, kind="workspace"):
+            check_gemm(a, b, f32)
+    finally:
+        setattr(torch.backends.cuda.matmul, setting, before)

@@ -30,9 +30,9 @@ def check(*tensors, **options):
     [
         {"kind": "workspace"},
         {"kind": "workspace", "workspace_bytes": 100_000},
-        {"kind": "sweep"},
-        {"kind": "sweep", "slices": 1, "m_blocks": 1},
-        {"kind": "sweep", "slices": 3, "m_blocks": 2, "band": 4},
+        {"kind": "reduce"},
+        {"kind": "reduce", "slices": 1, "m_blocks": 1},
+        {"kind": "reduce", "slices": 3, "m_blocks": 2, "band": 4},
     ],
     ids=str,
 )

@@ -6,17 +6,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same_bits, check, operands, refused
+from support import ThroughDispatcher, assert_same_bits, check, operands, refused
 from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import fused_norm
 from fused_norm import Quantize
-
-
-class ThroughDispatcher(TorchDispatchMode):
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        return function(*args, **kwargs or {})
 
 
 def halves(t):
@@ -162,6 +156,26 @@ def test_in_place_refusals(device):
 def test_normalized_shape(device, shape):
     with refused("layer_norm", "normalized_shape is"):
         fused_norm.layer_norm(torch.ones(4, 3, 8, device=device), shape)
+
+
+@pytest.mark.parametrize("function", [fused_norm.layer_norm, fused_norm.rms_norm])
+def test_errors_name_the_function_that_was_called(device, function):
+    x = torch.ones(4, 8, device=device)
+    for shape, message in [(None, "is None"), ("8", "is of type str"), ([None], "is of type list")]:
+        with refused(function.__name__, f"normalized_shape {message}", TypeError):
+            function(x, shape)
+    with refused(function.__name__, "normalized_shape is None", TypeError):
+        function(x, None, quantize=Quantize(torch.int8))
+    with refused(function.__name__, "input is None", TypeError):
+        function(None, 8)
+
+
+def test_modules_name_themselves(device):
+    x = torch.ones(4, 8, device=device)
+    with refused("LinearSoftmax", "input has shape [4, 8]; its last dimension must be in_features"):
+        fused_norm.LinearSoftmax(7, 3, device=device)(x)
+    with refused("SkipRMSNorm", "input has shape [4, 8]; its last dimension must be hidden_size"):
+        fused_norm.SkipRMSNorm(7, device=device)(x, x)
 
 
 @pytest.mark.parametrize(

@@ -25,8 +25,8 @@ TIERS = [
     *(
         ({"access": access, "vectors": vectors, "cluster": cluster}, widths)
         for access, counts in [
-            ("aligned", (1, 2, 4)),
-            ("shifted", (2, 4)),
+            ("aligned", (1, 4)),
+            ("shifted", (4,)),
             ("elements", (1,)),
             ("mixed", (1, 4)),
         ]
@@ -37,6 +37,8 @@ TIERS = [
             (16, [32768 * vectors - 8]),
         ]
     ),
+    ({"access": "aligned", "vectors": 2, "cluster": 1}, [8, 24, 120, 256, 1032, 3072]),
+    ({"access": "shifted", "vectors": 2, "cluster": 1}, [8, 24, 120, 256]),
     *(({"access": access, "vectors": 3}, [8, 72, 384]) for access in ("aligned", "shifted")),
     ({"access": "mixed", "vectors": 8, "cluster": 16}, [5000, 262144]),
     ({"across": 8, "block": 512}, [8, 72, 1024, 1032, 11000]),
@@ -44,7 +46,7 @@ TIERS = [
     ({"across": 128}, [8, 24, 136]),
     ({"across": 16, "streaming": True, "cluster": 1}, [8, 256, 1800]),
     ({"across": 8, "streaming": True, "cluster": 4}, [14344]),
-    ({"streaming": True, "block": 32, "cluster": 1}, [8, 120, 512, 3592]),
+    ({"streaming": True, "block": 64, "cluster": 1}, [8, 120, 512, 3592]),
     ({"streaming": True, "block": 128, "cluster": 1}, [1032, 14344]),
     ({"streaming": True, "block": 64, "cluster": 4}, [8, 28680]),
 ]
@@ -80,7 +82,10 @@ def test_every_tier_gives_the_same_softmax(cuda, dtype, plan, widths):
         mask = torch.rand(5, width, device=cuda) < 0.7
         mask[3] = False
         everything = {"bias": bias[0], "mask": mask, "is_causal": True, "log": True}
-        for options in ({}, {"scale": 0.3}, everything, *({k: v} for k, v in everything.items())):
+        calls = [{}, {"scale": 0.3}, {"mask": mask}, {"log": True}]
+        if plan.get("access") != "shifted" or plan["vectors"] == 4:  # the others have no more
+            calls += [everything, {"bias": bias[0]}, {"is_causal": True}]
+        for options in calls:
             expected = check_softmax(x, **options)
             with forced_plan(**plan):
                 assert_same_bits(check_softmax(x, **options), expected)
@@ -88,7 +93,8 @@ def test_every_tier_gives_the_same_softmax(cuda, dtype, plan, widths):
 
 @pytest.mark.parametrize(("plan", "widths"), TIERS, ids=[str(list(p.values())) for p, _ in TIERS])
 def test_every_tier_gives_the_same_serving_fusions(cuda, dtype, plan, widths):
-    if plan.get("access") == "shifted" and plan["vectors"] != 4:
+    few_vectors = plan.get("access") == "shifted" and plan["vectors"] != 4
+    if few_vectors or plan.keys() >= {"across", "streaming"}:
         pytest.skip("not compiled")
     for width in widths:
         whole_groups = max(width // 128, 1) * 128
@@ -237,7 +243,7 @@ def magnitudes(bits):
     streams=st.sampled_from([1, 2]),
     across=st.booleans(),
     heavy=st.booleans(),
-    multiprocessors=st.sampled_from([16, 40, 108, 132]),
+    multiprocessors=st.sampled_from([2, 8, 16, 40, 108, 132]),
     max_cluster=st.sampled_from([1, 2, 8, 16]),
 )
 def test_every_problem_has_a_plan_that_covers_it(width, access, element_size, max_cluster, **rest):
@@ -261,11 +267,29 @@ def test_every_problem_has_a_plan_that_covers_it(width, access, element_size, ma
     n=magnitudes(20),
     k=magnitudes(16),
     log_prob=st.booleans(),
+    multiprocessors=st.sampled_from([2, 8, 16, 114, 132]),
+    max_cluster=st.sampled_from([1, 2, 4]),
+)
+def test_gemms_fit_the_clusters_of_part_of_a_card(max_cluster, **rest):
+    assert _C.plan_gemm(max_cluster=max_cluster, **rest).cluster <= max_cluster
+
+
+@settings(max_examples=1000)
+@given(
+    batch=magnitudes(12),
+    m=magnitudes(20),
+    n=magnitudes(20),
+    k=magnitudes(16),
+    log_prob=st.booleans(),
     multiprocessors=st.sampled_from([16, 114, 132]),
 )
-def test_every_product_has_a_plan(n, k, log_prob, **rest):
+def test_every_gemm_has_a_plan(n, k, log_prob, **rest):
     kind = _C.plan_gemm(n=n, k=k, log_prob=log_prob, **rest).kind.name
-    assert kind in (("workspace", "sweep") if log_prob else ("workspace", "once", "twice", "draft"))
+    assert kind in (
+        ("workspace", "reduce")
+        if log_prob
+        else ("workspace", "single_pass", "recompute", "rescale")
+    )
     assert kind != "workspace" or n > 2048 or k > 128 or rest["m"] == 1
     if k <= 128 and rest["m"] >= 16384 and not log_prob:
-        assert kind in ("once", "twice")
+        assert kind in ("single_pass", "recompute")

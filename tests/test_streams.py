@@ -1,10 +1,15 @@
-"""CUDA streams, graphs, dependent launch and memory."""
+"""CUDA streams, green contexts, graphs, dependent launch and memory."""
+
+import concurrent.futures
+import contextlib
+import functools
 
 import pytest
 import torch
-from support import assert_same_bits, operands
+from support import assert_same_bits, check, check_gemm, check_softmax, operands
 
 import fused_norm
+from fused_norm import _C
 
 SHAPES = [(1, 768), (8, 8192), (700, 1001), (3, 131072), (2, 600000)]
 
@@ -66,6 +71,62 @@ def test_no_memory_beyond_the_outputs(cuda):
     before = torch.cuda.memory_allocated()
     result = fused_norm.skip_layer_norm(x, s, w)
     assert torch.cuda.max_memory_allocated() - before == result.nbytes
+
+
+@functools.cache
+def green_context(multiprocessors):
+    return torch.cuda.green_contexts.GreenContext.create(num_sms=multiprocessors, device_id=0)
+
+
+@contextlib.contextmanager
+def part_of_the_card(multiprocessors):
+    torch.cuda.synchronize()
+    with torch.cuda.stream(green_context(multiprocessors).Stream()):
+        yield
+        torch.cuda.current_stream().synchronize()
+
+
+def check_everything_that_takes_clusters(device, before_each=lambda: None):
+    for shape in [(1, 128256), (3, 262144), (40, 50257), (2, 600000)]:
+        tensors = operands(shape, torch.bfloat16, device)
+        before_each()
+        check_softmax(tensors["input"])
+        before_each()
+        check("layer", **tensors)
+    for m, n, k in [(300, 2000, 64), (4096, 1000, 768), (4096, 256, 1024), (1024, 9000, 512)]:
+        a, b = torch.randn(m, k, device=device), torch.randn(k, n, device=device) / k**0.5
+        a, b, target = a.half(), b.half(), torch.randint(n, (m,), device=device)
+        before_each()
+        check_gemm(a, b)
+        exact = (a.double() @ b.double()).log_softmax(-1).gather(-1, target[:, None])[:, 0]
+        torch.testing.assert_close(fused_norm.linear_log_prob(a, b.T, target), exact.float())
+
+
+@pytest.mark.parametrize("multiprocessors", [8, 16, 64])
+def test_plans_follow_a_green_context(cuda, multiprocessors):
+    whole = _C.multiprocessors()
+    with part_of_the_card(multiprocessors):
+        assert _C.multiprocessors() == multiprocessors
+        check_everything_that_takes_clusters(cuda)
+    assert _C.multiprocessors() == whole
+
+
+def test_a_refused_cluster_is_planned_again(cuda):
+    with part_of_the_card(8):
+        check_everything_that_takes_clusters(cuda, lambda: _C.set_max_cluster(16))
+
+
+def test_without_clusters(cuda):
+    with part_of_the_card(24):
+        check_everything_that_takes_clusters(cuda, lambda: _C.set_max_cluster(1))
+
+
+def test_the_first_call_of_a_thread(cuda):
+    x = torch.randn(8, 4096, device=cuda)
+    expected, out = fused_norm.rms_norm(x, 4096), torch.empty_like(x)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(fused_norm.rms_norm, x, 4096, out=out).result()
+    assert_same_bits(out, expected)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

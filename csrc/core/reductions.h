@@ -36,6 +36,16 @@ FN_KERNEL float reciprocal(float x) {
 #endif
 }
 
+// On CUDA, within 2 ulp, and zero below 2^-126.
+FN_KERNEL float power_of_two(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return std::exp2(x);
+#endif
+}
+
 inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 // May pass over a NaN.

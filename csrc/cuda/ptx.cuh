@@ -90,12 +90,6 @@ FN_KERNEL uint32_t load_element(const std::byte* address, bool wanted) {
 }
 #undef FN_LOAD
 
-// 2^x to within 2 ulp; results below 2^-126 are zero.
-FN_KERNEL float exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 // In the low byte; ties go to even, the range saturates, and NaN gives zero.
 FN_KERNEL uint32_t nearest_int8(float x) {
   uint32_t code;
@@ -147,35 +141,34 @@ FN_KERNEL void copy_to_shared(std::byte* shared, const std::byte* source, bool w
 }
 
 FN_KERNEL void finish_copies_to_shared() {
-  FN_HOPPER_ASM("cp.async.wait_all;" ::: "memory");
+  FN_HOPPER_ASM("cp.async.wait_all;" :: : "memory");
 }
 
-// Precedes the barrier after which the copy engine may read what this thread wrote.
-FN_KERNEL void publish_to_copy_engine() {
-  FN_HOPPER_ASM("fence.proxy.async.shared::cta;" ::: "memory");
+// Precedes the barrier after which TMA may read what this thread wrote.
+FN_KERNEL void publish_to_tma() {
+  FN_HOPPER_ASM("fence.proxy.async.shared::cta;" :: : "memory");
 }
 
 // Addresses and `bytes` are multiples of 16. The source must stay until finish_copies returns.
 FN_KERNEL void copy_to_global(std::byte* target, const std::byte* shared, uint32_t bytes) {
   FN_HOPPER_ASM("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target),
-                "r"(shared_address(shared)), "r"(bytes)
-                : "memory");
+                "r"(shared_address(shared)), "r"(bytes) : "memory");
 }
 
 FN_KERNEL void finish_copies() {
-  FN_HOPPER_ASM("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+  FN_HOPPER_ASM("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" :: : "memory");
 }
 
-// Programmatic dependent launch: a kernel may start while the one before it still runs, and must
-// not touch global memory before this returns.
+// Programmatic dependent launch (PDL): a kernel may start while the one before it still runs, and
+// must not touch global memory before this returns.
 FN_KERNEL void wait_for_previous_kernel() {
-  FN_HOPPER_ASM("griddepcontrol.wait;" ::: "memory");
+  FN_HOPPER_ASM("griddepcontrol.wait;" :: : "memory");
 }
 
 // The same for an `after` that is not zero, which is computed before the wait and not behind it.
 FN_KERNEL void wait_for_previous_kernel(uintptr_t after) {
-  FN_HOPPER_ASM("{ .reg .pred p; setp.ne.u64 p, %0, 0; @p griddepcontrol.wait; }" ::"l"(after)
-                : "memory");
+  FN_HOPPER_ASM(
+      "{ .reg .pred p; setp.ne.u64 p, %0, 0; @p griddepcontrol.wait; }" ::"l"(after) : "memory");
 }
 
 FN_KERNEL void let_next_kernel_start() {
@@ -184,29 +177,27 @@ FN_KERNEL void let_next_kernel_start() {
 
 // Makes this thread's mbarrier_init calls visible to the blocks that next pass cluster_wait.
 FN_KERNEL void publish_mbarriers() {
-  FN_HOPPER_ASM("fence.mbarrier_init.release.cluster;" ::: "memory");
+  FN_HOPPER_ASM("fence.mbarrier_init.release.cluster;" :: : "memory");
 }
 
 FN_KERNEL void cluster_arrive() {
-  FN_HOPPER_ASM("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+  FN_HOPPER_ASM("barrier.cluster.arrive.relaxed.aligned;" :: : "memory");
 }
 
 FN_KERNEL void cluster_wait() {
-  FN_HOPPER_ASM("barrier.cluster.wait.aligned;" ::: "memory");
+  FN_HOPPER_ASM("barrier.cluster.wait.aligned;" :: : "memory");
 }
 
 FN_KERNEL void mbarrier_init(uint64_t* barrier, uint32_t arrivals) {
   FN_HOPPER_ASM("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)),
-                "r"(arrivals)
-                : "memory");
+                "r"(arrivals) : "memory");
 }
 
 // Arrives, and holds the phase open until `bytes` have been delivered.
 FN_KERNEL void mbarrier_expect(uint64_t* barrier, uint32_t bytes) {
   FN_HOPPER_ASM(
       "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
-      "r"(bytes)
-      : "memory");
+      "r"(bytes) : "memory");
 }
 
 FN_KERNEL void mbarrier_wait(uint64_t* barrier, uint32_t parity) {
@@ -214,16 +205,15 @@ FN_KERNEL void mbarrier_wait(uint64_t* barrier, uint32_t parity) {
       "{ .reg .pred done;\n"
       "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
       "@!done bra retry; }" ::"r"(shared_address(barrier)),
-      "r"(parity)
-      : "memory");
+      "r"(parity) : "memory");
 }
 
 // Where block `rank` of the cluster has the shared variable that this block has at `pointer`.
 FN_KERNEL uint32_t peer_address(const void* pointer, uint32_t rank) {
   uint32_t address = 0;
-  FN_HOPPER_ASM("mapa.shared::cluster.u32 %0, %1, %2;"
-                : "=r"(address)
-                : "r"(shared_address(pointer)), "r"(rank));
+  FN_HOPPER_ASM(
+      "mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)),
+      "r"(rank));
   return address;
 }
 
@@ -232,16 +222,14 @@ FN_KERNEL void send(float* slot, float value, uint64_t* barrier, uint32_t rank) 
   FN_HOPPER_ASM(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(
           peer_address(slot, rank)),
-      "f"(value), "r"(peer_address(barrier, rank))
-      : "memory");
+      "f"(value), "r"(peer_address(barrier, rank)) : "memory");
 }
 
 FN_KERNEL void send(double* slot, double value, uint64_t* barrier, uint32_t rank) {
   FN_HOPPER_ASM(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f64 [%0], %1, [%2];" ::"r"(
           peer_address(slot, rank)),
-      "d"(value), "r"(peer_address(barrier, rank))
-      : "memory");
+      "d"(value), "r"(peer_address(barrier, rank)) : "memory");
 }
 
 }  // namespace fused_norm::cuda::ptx

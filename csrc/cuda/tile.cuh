@@ -9,8 +9,8 @@
 
 #include "core/dtype.h"
 #include "core/reductions.h"
-#include "core/rows.h"
 #include "cuda/ptx.cuh"
+#include "rows/rows.h"
 
 namespace fused_norm::cuda {
 

@@ -1,6 +1,0 @@
-#include "core/norm.h"
-#include "cuda/kernels.cuh"
-
-namespace fused_norm::cuda {
-template const void* uniform_kernel<ServingNorm, DType::kFloat32>(const RowPlan&, Features);
-}  // namespace fused_norm::cuda

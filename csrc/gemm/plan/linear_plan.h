@@ -1,0 +1,28 @@
+// Chooses between our kernel and the library's GEMM for linear layers and their epilogues.
+#pragma once
+
+#include <cstdint>
+
+#include "gemm/plan/gemm_plan.h"
+
+namespace fused_norm {
+
+struct LinearProblem {
+  int64_t m = 0;
+  int64_t n = 0;  // see Linear::columns
+  int64_t k = 0;
+  bool fusable = false;  // aligned half-precision operands, on a device that runs our kernel
+  int layers = 1;
+  bool activates = false;
+  bool gated = false;
+  bool adds = false;
+  // Whether the alternative is compiled code, which merges elementwise steps, and not eager code.
+  bool compiled = false;
+};
+
+// GemmKind::kLinear, or kWorkspace for the library's GEMM followed by separate passes. Throws
+// std::invalid_argument if no kernel can run the problem as requested.
+GemmPlan plan_linear(const LinearProblem& problem, const DeviceFacts& device,
+                     const GemmRequest& request);
+
+}  // namespace fused_norm

@@ -1,0 +1,139 @@
+#include "gemm/sm90/launch.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <tuple>
+
+#include "cuda/launch.h"
+#include "gemm/sm90/kernels.h"
+
+namespace fused_norm::cuda {
+namespace {
+
+// Of a matrix whose first dimension is contiguous, and of the batch's three dimensions.
+struct Layout {
+  void* data;
+  std::array<cuuint64_t, 5> sizes;
+  std::array<cuuint64_t, 4> steps;  // in bytes, from the second dimension on; 0 for a broadcast
+};
+
+// Operands move in whole boxes, and results in a warp's rows of one.
+CUtensorMap tensor_map(Layout layout, bool result) {
+  for (size_t d = 0; d < layout.steps.size(); ++d) {
+    if (layout.steps.at(d) != 0) continue;
+    layout.sizes.at(d + 1) = 1;
+    layout.steps.at(d) = kVectorBytes;
+  }
+  const std::array<cuuint32_t, 5> box{kBox, static_cast<cuuint32_t>(result ? kWarpRows : kBox), 1,
+                                      1, 1};
+  constexpr std::array<cuuint32_t, 5> kEveryElement{1, 1, 1, 1, 1};
+  CUtensorMap map{};
+  check(FN_DRIVER(cuTensorMapEncodeTiled)(
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, box.size(), layout.data, layout.sizes.data(),
+      layout.steps.data(), box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+  return map;
+}
+
+// The result is described like an `a` whose k is n.
+CUtensorMap tensor_map(const Gemm& gemm, int slot) {
+  const Rows& batch = gemm.batch;
+  const auto other = static_cast<cuuint64_t>(slot == Gemm::kB ? gemm.n : gemm.m);
+  const auto k = static_cast<cuuint64_t>(slot == Gemm::kResult ? gemm.n : gemm.k);
+  const bool k_major = gemm.k_major(slot);
+  const auto step =
+      static_cast<cuuint64_t>(k_major ? gemm.row_step[slot] : batch.column_step[slot]);
+  const auto [x, y, z] = batch.operand[slot].step;
+  return tensor_map(
+      {batch.operand[slot].data,
+       {k_major ? k : other, k_major ? other : k, batch.extent[0].size, batch.extent[1].size,
+        batch.count / batch.extent[0].size / batch.extent[1].size},
+       {step, x, y, z}},
+      slot == Gemm::kResult);
+}
+
+CUtensorMap tensor_map(const AlignedRows& rows, cuuint64_t count, cuuint64_t width,
+                       bool result = false) {
+  return tensor_map({rows.data, {width, count}, {static_cast<cuuint64_t>(rows.step)}}, result);
+}
+
+// How many blocks of this shape the stream runs at once. It depends on how the card's
+// multiprocessors are grouped, which only the runtime knows; asking takes microseconds.
+uint32_t resident_blocks(const void* kernel, const LaunchShape& shape, const Stream& stream) {
+  thread_local std::map<std::tuple<uint64_t, const void*, uint32_t, uint32_t, int>, int> known;
+  int& clusters =
+      known[{stream.context_id(), kernel, shape.block.x, shape.cluster.x, shape.shared_bytes}];
+  if (clusters == 0) {
+    const Stream::Current current(stream);
+    cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+    cluster.val.clusterDim = {shape.cluster.x, 1, 1};
+    const cudaLaunchConfig_t config{
+        shape.cluster,   shape.block, static_cast<size_t>(shape.shared_bytes),
+        stream.handle(), &cluster,    1};
+    stream.check_cluster(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config),
+                         shape.cluster.x);
+  }
+  return std::max(clusters, 1) * shape.cluster.x;
+}
+
+template <class Arguments>
+void launch_tasks(const void* kernel, Arguments& arguments, const Stream& stream) {
+  const GemmPlan& plan = arguments.plan;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes));
+  const bool linear = plan.kind == GemmKind::kLinear;
+  LaunchShape shape{dim3(arguments.scheduler.tasks()),
+                    dim3(plan.groups * kGroupThreads + (linear ? kGroupThreads : kWarpSize)),
+                    dim3(plan.cluster()), plan.shared_bytes(arguments.gemm.k)};
+  if (linear || plan.kind == GemmKind::kSinglePass)
+    shape.grid.x = std::min(shape.grid.x, resident_blocks(kernel, shape, stream));
+  void* argument = &arguments;
+  launch(kernel, shape, &argument, stream);
+}
+
+}  // namespace
+
+void launch_gemm(const Gemm& gemm, const GemmPlan& plan, const Stream& stream) {
+  SoftmaxArguments arguments{{tensor_map(gemm, Gemm::kA), tensor_map(gemm, Gemm::kB)},
+                             plan,
+                             TileScheduler(plan, gemm.batch.count, gemm.m, gemm.n),
+                             gemm};
+  if (gemm.has_aligned_result()) arguments.maps[Gemm::kResult] = tensor_map(gemm, Gemm::kResult);
+  launch_tasks(softmax_kernel_for(plan, gemm.has(Gemm::kBias) || gemm.has(Gemm::kMask)), arguments,
+               stream);
+}
+
+void launch_linear(const Linear& linear, const GemmPlan& plan, const Stream& stream) {
+  LinearArguments arguments{.input = tensor_map(linear.input, linear.m, linear.k),
+                            .plan = plan,
+                            .scheduler = TileScheduler(plan, 1, linear.m, linear.columns()),
+                            .gemm = linear};
+  if (linear.skip.data != nullptr)
+    arguments.skip = tensor_map(linear.skip, linear.m, linear.layer[0].n);
+  for (int i = 0; i < linear.layers; ++i) {
+    const Linear::Layer& layer = linear.layer[i];
+    arguments.weights[i] = tensor_map(layer.weight, layer.n, linear.k);
+    if (layer.result.data != nullptr)
+      arguments.results[i] = tensor_map(layer.result, linear.m, layer.n, true);
+  }
+  launch_tasks(linear_kernel_for(plan, linear), arguments, stream);
+}
+
+void launch_rescale_pass(const RescalePass& pass, DType dtype, const Stream& stream) {
+  constexpr int kWarps = 4;
+  void* argument = const_cast<RescalePass*>(&pass);
+  launch(rescale_pass_kernel(dtype),
+         {dim3(ceil_div(pass.rows * pass.warps_per_row, kWarps)), dim3(kWarpSize, kWarps)},
+         &argument, stream);
+}
+
+void launch_merge(const LogProbMerge& merge, const Stream& stream) {
+  constexpr int kTokensPerBlock = 4;
+  void* argument = const_cast<LogProbMerge*>(&merge);
+  launch(merge_kernel(),
+         {dim3(ceil_div(merge.tokens, kTokensPerBlock)), dim3(kWarpSize, kTokensPerBlock)},
+         &argument, stream);
+}
+
+}  // namespace fused_norm::cuda

@@ -1,0 +1,19 @@
+// Launches the GEMM kernels. Nothing here synchronises or allocates.
+#pragma once
+
+#include "cuda/stream.h"
+#include "gemm/gemm.h"
+#include "gemm/linear.h"
+#include "gemm/plan/gemm_plan.h"
+
+namespace fused_norm::cuda {
+
+void launch_gemm(const Gemm& gemm, const GemmPlan& plan, const Stream& stream);
+
+void launch_linear(const Linear& linear, const GemmPlan& plan, const Stream& stream);
+
+void launch_rescale_pass(const RescalePass& pass, DType dtype, const Stream& stream);
+
+void launch_merge(const LogProbMerge& merge, const Stream& stream);
+
+}  // namespace fused_norm::cuda

@@ -1,0 +1,212 @@
+// Conversions between elements in memory and tiles of two SIMD vectors.
+#pragma once
+
+#include <ATen/cpu/vec/functional.h>
+#include <ATen/cpu/vec/vec.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <type_traits>
+
+#include "rows/cpu/exponential.h"
+#include "rows/ops/quantize.h"
+
+// Inlines all that it calls, and is itself compiled once.
+#define FN_OUT_OF_LINE [[gnu::flatten, gnu::noinline]]
+// AVX-512 moves part of a vector with one masked instruction. Elsewhere that takes so much code
+// that inlining it would lengthen the build.
+#ifdef CPU_CAPABILITY_AVX512
+#define FN_INLINE_ON_AVX512 inline
+#else
+#define FN_INLINE_ON_AVX512 FN_OUT_OF_LINE
+#endif
+
+namespace fused_norm::cpu::CPU_CAPABILITY {
+
+template <class Real>
+using Tile = at::vec::VectorizedN<Real, 2>;
+
+// Conversions between a tile of Real and as many contiguous elements of T.
+template <class Real, class T>
+struct Codec {
+  static constexpr int kSize = Tile<Real>::size();
+  // Narrowing a double goes through float, as PyTorch's does.
+  using Via = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+  static Tile<Real> load(const T* source) {
+    if constexpr (std::is_same_v<T, Real>) {
+      return Tile<Real>::loadu(source);
+    } else if constexpr (std::is_same_v<Real, float>) {
+      Tile<float> tile;
+      at::vec::load_to_float(source, tile[0]);
+      at::vec::load_to_float(source + kSize / 2, tile[1]);
+      return tile;
+    } else {
+      std::array<Real, kSize> values;
+      for (int i = 0; i < kSize; ++i) values[i] = static_cast<Via>(source[i]);
+      return Tile<Real>::loadu(values.data());
+    }
+  }
+
+  static void store(T* target, const Tile<Real>& tile) {
+    if constexpr (std::is_same_v<T, Real>) {
+      tile.store(target);
+    } else if constexpr (std::is_same_v<Real, float>) {
+      at::vec::convert_from_float<T>(tile[0], tile[1]).store(target);
+    } else {
+      std::array<Real, kSize> values;
+      tile.store(values.data());
+      for (int i = 0; i < kSize; ++i) target[i] = static_cast<Via>(values[i]);
+    }
+  }
+
+  static Tile<Real> round(const Tile<Real>& tile) {
+    if constexpr (std::is_same_v<T, Real>) {
+      return tile;
+    } else if constexpr (std::is_same_v<Real, float>) {
+      const auto [low, high] =
+          at::vec::convert_to_float<T>(at::vec::convert_from_float<T>(tile[0], tile[1]));
+      return {low, high};
+    } else {
+      std::array<T, kSize> values;
+      store(values.data(), tile);
+      return load(values.data());
+    }
+  }
+};
+
+// A tile is the even columns and then the odd ones, which a shift and a mask get from a pair of
+// bfloat16.
+struct PairCodec {
+  using Packed = at::vec::Vectorized<at::BFloat16>;
+  static constexpr uint32_t kHigh = 0xffff0000;
+
+  static Tile<float> load(const at::BFloat16* source) {
+    const auto pairs = std::bit_cast<Words>(Packed::loadu(source));
+    return {std::bit_cast<Floats>(pairs << 16), std::bit_cast<Floats>(pairs & kHigh)};
+  }
+  static void store(at::BFloat16* target, const Tile<float>& tile) {
+    // Rounding could carry out of a NaN with low bits set, such as the one ATen's maximum makes.
+    const auto high = [](const Floats& x) {
+      return nearest(Floats::blendv(Floats(NAN), x, x == x));
+    };
+    std::bit_cast<Packed>(high(tile[0]) >> 16 | (high(tile[1]) & kHigh)).store(target);
+  }
+  // For values computed from bfloat16 operands alone, whose NaNs have no low bits set.
+  static Tile<float> round(const Tile<float>& tile) {
+    return {std::bit_cast<Floats>(nearest(tile[0]) & kHigh),
+            std::bit_cast<Floats>(nearest(tile[1]) & kHigh)};
+  }
+
+  // The nearest bfloat16, ties to even, in the high half of each word.
+  static Words nearest(const Floats& values) {
+    const auto bits = std::bit_cast<Words>(values);
+    return bits + 0x7fff + (bits >> 16 & 1);
+  }
+};
+
+template <class Real>
+struct ByteCodec {
+  static Tile<Real> load(const uint8_t* source) {
+    constexpr int kHalf = Tile<Real>::size() / 2;
+    const auto half = [](const uint8_t* bytes) {
+      return at::vec::convert<Real>(at::vec::Vectorized<uint8_t>::loadu(bytes, kHalf));
+    };
+    return {half(source), half(source + kHalf)};
+  }
+};
+
+// A row's last `count` elements, and zeros after them. VectorizedN's own loadu would give ones.
+template <class Real, class Codec, class T>
+FN_INLINE_ON_AVX512 Tile<Real> load_tail(const T* source, int count) {
+  using Vector = at::vec::Vectorized<T>;
+  constexpr int kSize = Tile<Real>::size();
+  constexpr int kLanes = Vector::size();
+  T values[std::max(kSize, kLanes)];
+#pragma GCC unroll 4
+  for (int i = 0; i < kSize; i += kLanes) {
+    Vector::loadu(source + i, std::clamp(count - i, 0, kLanes)).store(values + i);
+  }
+  return Codec::load(values);
+}
+
+template <class Real, class Codec, class T>
+FN_INLINE_ON_AVX512 void store_tail(T* target, int count, Tile<Real> tile) {
+  using Vector = at::vec::Vectorized<T>;
+  constexpr int kSize = Tile<Real>::size();
+  constexpr int kLanes = Vector::size();
+  T values[std::max(kSize, kLanes)];
+  Codec::store(values, tile);
+#pragma GCC unroll 4
+  for (int i = 0; i < kSize; i += kLanes) {
+    if (i < count) Vector::loadu(values + i).store(target + i, std::min(count - i, kLanes));
+  }
+}
+
+template <class Real, class Codec, class T>
+FN_OUT_OF_LINE Tile<Real> gather(const std::byte* source, int64_t step, int count) {
+  std::array<T, Tile<Real>::size()> values{};
+  for (int i = 0; i < count; ++i) values[i] = *reinterpret_cast<const T*>(source + i * step);
+  return Codec::load(values.data());
+}
+
+template <class Real, class Codec, class T>
+FN_OUT_OF_LINE void scatter(std::byte* target, int64_t step, int count, Tile<Real> tile) {
+  std::array<T, Tile<Real>::size()> values;
+  Codec::store(values.data(), tile);
+  for (int i = 0; i < count; ++i) *reinterpret_cast<T*>(target + i * step) = values[i];
+}
+
+// Up to a tile of elements that lie `step` bytes apart.
+template <class Real, class Codec, class T>
+Tile<Real> load_elements(const std::byte* source, int64_t step, int count) {
+  if (step != sizeof(T)) return gather<Real, Codec, T>(source, step, count);
+  const auto* elements = reinterpret_cast<const T*>(source);
+  return count < Tile<Real>::size() ? load_tail<Real, Codec>(elements, count)
+                                    : Codec::load(elements);
+}
+
+template <class Real, class Codec, class T>
+void store_elements(std::byte* target, int64_t step, int count, const Tile<Real>& tile) {
+  if (step != sizeof(T)) return scatter<Real, Codec, T>(target, step, count, tile);
+  auto* elements = reinterpret_cast<T*>(target);
+  count < Tile<Real>::size() ? store_tail<Real, Codec>(elements, count, tile)
+                             : Codec::store(elements, tile);
+}
+
+template <class Real>
+FN_OUT_OF_LINE void scatter_bytes(std::byte* target, int64_t step, int count,
+                                  std::array<std::byte, Tile<Real>::size()> bytes) {
+  for (int i = 0; i < count; ++i) target[i * step] = bytes[i];
+}
+
+// Writes a tile's first `count` values as codes that lie `step` bytes apart.
+template <class Real>
+FN_INLINE_ON_AVX512 void store_codes(std::byte* target, int64_t step, int count, DType dtype,
+                                     Tile<Real> tile) {
+  using Native [[gnu::vector_size(sizeof(Floats))]] = float;
+  using Bytes [[gnu::vector_size(sizeof(Floats) / 4)]] = uint8_t;
+  constexpr int kSize = Tile<Real>::size();
+  constexpr int kVectors = kSize / Floats::size();
+  Native values[kVectors];
+  Bytes codes[kVectors];
+  Codec<Real, float>::store(reinterpret_cast<float*>(values), tile);
+  visit_codes(dtype, [&]<DType kDType>() {
+#pragma GCC unroll 2
+    for (int i = 0; i < kVectors; ++i) {
+      codes[i] = __builtin_convertvector(encode<kDType, Words>(values[i]), Bytes);
+    }
+  });
+  if (step != 1 || count < kSize) {
+    return scatter_bytes<Real>(target, step, count,
+                               std::bit_cast<std::array<std::byte, kSize>>(codes));
+  }
+#pragma GCC unroll 2
+  for (int i = 0; i < kVectors; ++i)
+    std::memcpy(target + i * sizeof(Bytes), codes + i, sizeof(Bytes));
+}
+
+}  // namespace fused_norm::cpu::CPU_CAPABILITY

@@ -1,0 +1,205 @@
+// One row on one thread.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "rows/cpu/exponential.h"
+#include "rows/cpu/io.h"
+
+namespace fused_norm::cpu::CPU_CAPABILITY {
+
+template <class Op, class Io, Form kForm, bool kResident>
+class Row {
+ public:
+  using Real = typename Io::Real;
+  using Tile = typename Io::Tile;
+  static constexpr bool kPeelsUsualCase = !Io::kCompact;
+
+  // `cache` has kCacheBytes.
+  Row(const Op& op, uint32_t index, Real* cache)
+      : op_(op), position_(op.rows.locate(index)), cache_(cache) {
+    for (int slot = 0; slot < kFirstStatistic; ++slot) {
+      if (has(slot)) starts_[slot] = op.rows.address(slot, position_);
+    }
+  }
+
+  bool has(int feature) const { return features().has(feature); }
+  const Position& position() const { return position_; }
+  static bool leads() { return true; }
+  static bool any(bool condition) { return condition; }
+
+  template <class Function>
+  static Real each(Real value, Function function) {
+    return function(value);
+  }
+  static Tile exp(const Tile& x) { return Io::exp(x); }
+  static Tile at_least(const Tile& x, Real low) { return at::vec::clamp_min(x, Tile(low)); }
+
+  // Follows a first `reduce`.
+  template <class Reduction, class Map>
+  Real reduce_and_keep(Reduction reduction, Map map) {
+    if constexpr (!kResident) return reduce(reduction, map);
+    return accumulate<Reduction>([&](const Io& io) {
+      const Tile tile = map(from_cache(io));
+      tile.store(cache_ + io.first);
+      return tile;
+    });
+  }
+  template <class Map>
+  static Tile kept(Map map, const Tile& tile) {
+    return kResident ? tile : map(tile);
+  }
+
+  template <class Reduction, class Map>
+  Real reduce(Reduction, Map map) {
+    if constexpr (!kResident) {
+      return accumulate<Reduction>([&](const Io& io) { return map(values(io, op_.load(io))); });
+    }
+    if (cached_) return accumulate<Reduction>([&](const Io& io) { return map(from_cache(io)); });
+    cached_ = true;
+    return accumulate<Reduction>([&](const Io& io) {
+      const Tile loaded = op_.load(io);
+      op_.loaded(io, loaded);
+      const Tile tile = op_.prepare(io, loaded, op_.request_rest(io));
+      tile.store(cache_ + io.first);
+      return map(tile);
+    });
+  }
+
+  float statistic(int slot) const {
+    return *reinterpret_cast<const float*>(op_.rows.address(slot, position_));
+  }
+
+  // `result` takes what `finish` gives a store. From now on, what this returns stands for it.
+  template <class Result>
+  auto keep(Result result) {
+    if constexpr (kResident) {
+      // Only scales look at a result twice.
+      kept_ = has(Op::kScalePerRow) || has(Op::kScalePerGroup);
+      if (kept_) {
+        if (!cached_) reduce(Sum{}, [](const Tile& x) { return x; });
+        finish([&](const Io& io, const Tile& x, const auto& affine) {
+          result(io, x, affine).store(cache_ + io.first);
+        });
+      }
+    }
+    return [this, result](const Io& io, const Tile& x, const auto& affine) {
+      return kept_ ? x : result(io, x, affine);
+    };
+  }
+
+  template <class Result>
+  Real magnitude(Result result) const {
+    return magnitude(result, 0, op_.rows.width);
+  }
+
+  // In each column, factor(the number of its group, the group's magnitude, true). For `finish`.
+  template <class Result, class Factor>
+  Tile per_group(const Io& io, const Tile&, Result result, int size, Factor factor) {
+    if ((io.first & (size - 1)) == 0) {
+      const auto largest = static_cast<float>(magnitude(result, io.first, io.first + size));
+      group_factor_ = factor(io.first >> std::countr_zero<unsigned>(size), largest, true);
+    }
+    return Tile(group_factor_);
+  }
+
+  void rebase(Real scale, Real pivot) {
+    scale_ *= scale;
+    pivot_ = pivot_ * scale + pivot;
+    if constexpr (!kResident) return;
+    for_each_tile(0, op_.rows.width, [&](const Io& io) {
+      (from_cache(io) * Tile(scale) - Tile(pivot)).store(cache_ + io.first);
+    });
+  }
+
+  template <class Store>
+  void finish(Store store) {
+    if constexpr (kResident) {
+      for_each_tile(0, op_.rows.width, [&](const Io& io) {
+        for (int slot = 0; slot < Op::kStreamedInputs; ++slot) io.prefetch_next_row(slot);
+        store(io, from_cache(io), op_.request_rest(io));
+      });
+      return;
+    }
+    for_each_tile(0, op_.rows.width, [&](const Io& io) {
+      const Tile tile = op_.load(io);
+      // A store that measures a group loads this tile again, and `loaded` may overwrite it.
+      store(io, values(io, tile), op_.request_rest(io));
+      op_.loaded(io, tile);
+    });
+  }
+
+ private:
+  // Each lane adds at most this many values in Real; the blocks' totals are added in double.
+  static constexpr int64_t kBlock = 64 * Io::kSize;
+
+  Features features() const { return kForm.fold(op_.rows.features); }
+  Tile from_cache(const Io& io) const { return Tile::loadu(cache_ + io.first); }
+  Tile values(const Io& io, const Tile& loaded) const {
+    return op_.prepare(io, loaded, op_.request_rest(io)) * Tile(scale_) - Tile(pivot_);
+  }
+
+  template <class Visit>
+  void for_each_tile(int64_t first, int64_t end, Visit visit) const {
+    const auto io = [&](int count) {
+      return Io{typename Io::IoBase{{}, op_.rows, features(), position_, starts_, first, count}};
+    };
+    if constexpr (Io::kCompact) {
+      for (; first < end; first += Io::kSize)
+        visit(io(static_cast<int>(std::min<int64_t>(end - first, Io::kSize))));
+    } else {
+      for (; first + Io::kSize <= end; first += Io::kSize) visit(io(Io::kSize));
+      if (first < end) visit(io(static_cast<int>(end - first)));
+    }
+  }
+
+  template <class Result>
+  Real magnitude(Result result, int64_t begin, int64_t end) const {
+    const auto source = [&](const Io& io) {
+      if constexpr (kResident) return from_cache(io);
+      return result(io, values(io, op_.load(io)), op_.request_rest(io));
+    };
+    return accumulate<Magnitude>(source, begin, end);
+  }
+
+  template <class Reduction, class Source>
+  Real accumulate(Source source) const {
+    return accumulate<Reduction>(source, 0, op_.rows.width);
+  }
+
+  template <class Reduction, class Source>
+  Real accumulate(Source source, int64_t begin, int64_t end) const {
+    double total = Reduction::identity;
+    for (int64_t first = begin; first < end; first += kBlock) {
+      Tile lanes(Reduction::identity);
+      for_each_tile(first, std::min(first + kBlock, end), [&](const Io& io) {
+        Tile tile = source(io);
+        if (io.count < Io::kSize) {
+          const Tile present = Io::from_column_order(Tile::arange(0, 1)) < Tile(io.count);
+          tile = Tile::blendv(Tile(Reduction::identity), tile, present);
+        }
+        lanes = Reduction::add(lanes, tile);
+      });
+      lanes = Io::to_column_order(lanes);
+      const auto merge = [](const auto& a, const auto& b) { return Reduction::merge(a, b); };
+      const Real block = at::vec::vec_reduce_all<Real>(merge, merge(lanes[0], lanes[1]));
+      if (end - begin <= kBlock) return block;
+      total = merge(total, double{block});
+    }
+    return static_cast<Real>(total);
+  }
+
+  const Op& op_;
+  Position position_;
+  RowStarts starts_;
+  Real* cache_;
+  bool cached_ = false;
+  bool kept_ = false;
+  float group_factor_ = 1;
+  Real scale_ = 1;
+  Real pivot_ = 0;
+};
+
+}  // namespace fused_norm::cpu::CPU_CAPABILITY

@@ -1,0 +1,54 @@
+// Which variants of the CPU row kernel exist.
+#pragma once
+
+#include "rows/cpu/kernels.h"
+#include "rows/cpu/row.h"
+
+namespace fused_norm::cpu::CPU_CAPABILITY {
+
+// On x86 the baseline serves only processors without AVX2, and is the slowest to compile.
+#if defined(FN_WITH_AVX) && !defined(CPU_CAPABILITY_AVX2) && !defined(CPU_CAPABILITY_AVX512)
+inline constexpr bool kSpecializes = false;
+#else
+inline constexpr bool kSpecializes = true;
+#endif
+
+template <class Op, class Io, Form kForm, bool kResident>
+FN_OUT_OF_LINE void run_as(const Op& shared_op, uint32_t begin, uint32_t end) {
+  const Op op = shared_op;  // stores cannot alias a local, so its fields stay in registers
+  auto* const values = reinterpret_cast<typename Io::Real*>(thread_cache());
+  for (uint32_t index = begin; index < end; ++index) {
+    Row<Op, Io, kForm, kResident> row(op, index, values);
+    op.run(row);
+  }
+}
+
+// In the first form, from the kNext-th on, that matches. The forms are exact, as a branch on an
+// option in each tile costs a CPU 10 to 25%.
+template <class Op, class T, int kNext = 0>
+void run_in_form(const Op& op, uint32_t begin, uint32_t end) {
+  constexpr Form kForm = compiled_form<Op>(kNext, Detail::kExact);
+  if constexpr (kNext < kGeneralForm<Op>) {
+    if (!kForm.matches(op.rows.features)) return run_in_form<Op, T, kNext + 1>(op, begin, end);
+  }
+  run_as<Op, UniformIo<T, kForm>, kForm, true>(op, begin, end);
+}
+
+// float64 and rows wider than the cache are rare, and get the kernels that are quickest to compile.
+template <class Op>
+[[gnu::flatten]] void run_rows(const Op& op, Access access, uint32_t begin, uint32_t end) {
+  constexpr Form kGeneral = Op::kForms[kGeneralForm<Op>];
+  if (access == Access::kDouble)
+    return run_as<Op, CompactIo<double>, kGeneral, false>(op, begin, end);
+  if (op.rows.width * int64_t{sizeof(float)} > kCacheBytes)
+    return run_as<Op, CompactIo<float>, kGeneral, false>(op, begin, end);
+  if constexpr (kSpecializes) {
+    if (access != Access::kMixed) {
+      return visit<float>(op.rows.dtype(0),
+                          [&]<class T>(T) { run_in_form<Op, T>(op, begin, end); });
+    }
+  }
+  run_as<Op, FastestMixedIo, kGeneral, true>(op, begin, end);
+}
+
+}  // namespace fused_norm::cpu::CPU_CAPABILITY

@@ -1,0 +1,6 @@
+#include "rows/cuda/kernels.cuh"
+#include "rows/ops/softmax.h"
+
+namespace fused_norm::cuda {
+template const void* uniform_kernel<Softmax, DType::kFloat16>(const RowPlan&, Features);
+}  // namespace fused_norm::cuda

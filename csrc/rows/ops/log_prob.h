@@ -1,0 +1,104 @@
+// One token's log-probability and entropy, gathered from slices of the vocabulary.
+#pragma once
+
+#include <cfloat>
+
+#include "rows/ops/softmax.h"
+
+namespace fused_norm {
+
+// From each slice's partials to the results.
+struct LogProbMerge {
+  const Partial* partials;  // [slices, tokens]
+  const int64_t* targets;
+  float* log_probs;
+  float* entropies;  // these two may be null
+  float* log_sum_exps;
+  int64_t tokens;
+  int64_t slices;
+  int64_t vocabulary;
+  int64_t ignore_index;
+
+  FN_KERNEL Partial gather(int64_t token, int64_t first_slice, int64_t step) const {
+    Partial all;
+    for (int64_t slice = first_slice; slice < slices; slice += step)
+      all = all.merged(partials[slice * tokens + token]);
+    return all;
+  }
+
+  FN_KERNEL void finish(int64_t token, const Partial& all) const {
+    const auto [maximum, sum] = all.totals;
+    const float log_sum = std::log(divisor_for(sum, NAN));
+    const int64_t target = targets[token];
+    const bool valid = target >= 0 && target < vocabulary;
+    const float log_prob = valid ? (all.target - maximum) - log_sum : NAN;
+    log_probs[token] = target == ignore_index ? 0 : log_prob;
+    if (entropies != nullptr) entropies[token] = log_sum - all.weighted / kNaturalRate / sum;
+    if (log_sum_exps != nullptr) log_sum_exps[token] = log_sum_exp(maximum, sum);
+  }
+};
+
+// The row operation that reduces a slice of logits in memory to partials.
+struct LogProb : BareRowOperation {
+  enum Slot : int {
+    kLogits,
+    kBias,  // of the logits' dtype
+    kTarget = kFirstStatistic,
+    kPartial,  // absent if the slice is the whole vocabulary, and `merge` is finished at once
+  };
+  static constexpr int kStreamedInputs = 1;
+  static constexpr int kOutputs = 0;
+  static constexpr int kEntropy = kMaxOperands;
+  static constexpr Form kForms[] = {{bits_of(kLogits), bits_of(kLogits)}};
+
+  Constant scale;
+  int64_t first_column = 0;
+  Rows rows;
+  LogProbMerge merge{};
+
+  template <class Io, class Tile = typename Io::Tile>
+  FN_KERNEL Tile load(const Io& io) const {
+    Tile logits = io.read(io.request(kLogits));
+    if (io.has(kBias)) logits = logits + io.read(io.request_shared(kBias));
+    return logits * Tile(scale.as<typename Io::Real>());
+  }
+
+  template <class Row>
+  FN_KERNEL void run(Row& row) const {
+    using Real = typename Row::Real;
+    using Tile = typename Row::Tile;
+    // Rounded as the partial will hold it.
+    const auto maximum = static_cast<float>(row.reduce(Max{}, [](const Tile& x) { return x; }));
+    const Tile shift(shift_for(maximum));
+    const Real sum = row.reduce(Sum{}, [&](const Tile& x) { return Row::exp(x - shift); });
+    const auto weigh = [&](const Tile& x) {
+      return Row::exp(x - shift) * Row::at_least(x - shift, -FLT_MAX);
+    };
+    const Real weighted = row.has(kEntropy) ? row.reduce(Sum{}, weigh) : 0;
+    if (!row.leads()) return;
+
+    const int64_t column = *at<const int64_t>(kTarget, row) - first_column;
+    Real target = 0;
+    if (column >= 0 && column < rows.width) {
+      target = at<const Real>(kLogits, row)[column];
+      if (row.has(kBias)) target += at<const Real>(kBias, row)[column];
+      target *= scale.as<Real>();
+    }
+    const Partial partial{{maximum, static_cast<float>(sum)},
+                          static_cast<float>(weighted * kNaturalRate),
+                          static_cast<float>(target)};
+    if (row.has(kPartial)) {
+      *at<Partial>(kPartial, row) = partial;
+    } else {
+      merge.finish(row.position().at[0], partial);
+    }
+  }
+
+ private:
+  template <class T, class Row>
+  FN_KERNEL T* at(int slot, const Row& row) const {
+    return reinterpret_cast<T*>(rows.address(slot, row.position()));
+  }
+};
+
+}  // namespace fused_norm

@@ -1,0 +1,125 @@
+// Softmax and log-softmax as a row operation; see norm.h for what that is.
+#pragma once
+
+#include <cmath>
+
+#include "core/online_softmax.h"
+#include "rows/rows.h"
+
+namespace fused_norm {
+
+// The parts of a row operation that one without affine parameters or a second output leaves out.
+struct BareRowOperation {
+  static constexpr bool kHeavy = false;
+  static constexpr bool kIgnoresMinusInfinity = true;  // in every reduction
+  static constexpr Features kParameters{};
+
+  static constexpr Form relax(Form form, Detail) { return form; }
+
+  template <class Io>
+  FN_KERNEL void loaded(const Io&, const typename Io::Tile&) const {}
+  template <class Io, class Tile>
+  FN_KERNEL Tile prepare(const Io&, const Tile& tile, int) const {
+    return tile;
+  }
+  template <class Io>
+  FN_KERNEL int request_rest(const Io&) const {
+    return 0;
+  }
+};
+
+struct Softmax : BareRowOperation {
+  enum Slot : int {
+    kInput,
+    kResult,
+    kBias,
+    kMask,
+    // Causal masking keeps what has kKey <= kQuery. Their addresses are indices, and never read.
+    kQuery,
+    kKey,
+    kMaximum = kFirstStatistic,
+    kLogSumExp,
+  };
+  enum Option : int {
+    kScales = kMaxOperands,  // set with any bias or mask too, which halves the forms
+    kLog,
+    kTransposedCausal,  // the columns do not run along the keys
+  };
+  static constexpr int kStreamedInputs = 1;
+  static constexpr int kOutputs = 1;
+
+  static constexpr Form kPlain{~0U, bits_of(kInput, kResult)};
+  static constexpr Form kForms[] = {
+      kPlain,
+      kPlain.with(kLog),
+      kPlain.with(kScales),
+      kPlain.with(kScales, kMask),
+      kPlain.with(kScales, kBias),
+      kPlain.with(kScales, kQuery, kKey),
+      {kPlain.set, kPlain.set},
+  };
+  static constexpr Form relax(Form form, Detail detail) {
+    const bool rare = (form.set & bits_of(kBias, kQuery)) != 0;
+    if (detail == Detail::kCoarse && rare) return {kPlain.set, kPlain.set};
+    return (form.set & bits_of(kMask, kBias, kQuery)) != 0 ? form : form.open(kScales);
+  }
+
+  Constant scale;
+  float empty_divisor = NAN;
+  Rows rows;
+
+  // The logits.
+  template <class Io, class Tile = typename Io::Tile>
+  FN_KERNEL Tile load(const Io& io) const {
+    const auto input = io.request(kInput);
+    const auto bias = io.request_shared(kBias);
+    const auto mask = io.request_mask(kMask);
+    Tile logits = io.read(input);
+    if (io.has(kScales)) logits = logits * Tile(scale.as<typename Io::Real>());
+    if (io.has(kBias)) logits = logits + io.read(bias);
+    if (io.has(kMask)) logits = io.keep_where(logits, mask);
+    if (!io.has(kQuery)) return logits;
+
+    // Query minus key, in the row's first column.
+    const int64_t lead = rows.address(kQuery, io.position()) - rows.address(kKey, io.position());
+    if (!io.has(kTransposedCausal)) return io.keep_columns(logits, lead + 1, true);
+    const bool along_queries = rows.column_step[kQuery] != 0;
+    return io.keep_columns(logits, along_queries || lead >= 0 ? -lead : rows.width, false);
+  }
+
+  template <class Row>
+  FN_KERNEL void run(Row& row) const {
+    using Real = typename Row::Real;
+    using Tile = typename Row::Tile;
+    // A Row may be several, and these then hold a value for each.
+    const auto maximum = row.reduce(Max{}, [](const Tile& x) { return x; });
+    const auto shift = Row::each(maximum, [](Real value) { return shift_for(value); });
+    const auto weigh = [shift](const Tile& x) { return Row::exp(x - Tile(shift)); };
+
+    auto sum = maximum;
+    if (row.has(kLog)) {
+      sum = row.reduce(Sum{}, weigh);
+      const Tile log_sum(Row::each(
+          sum, [this](Real value) { return std::log(divisor_for(value, empty_divisor)); }));
+      // The shift is negated so that this is not the subtraction above; see Measurement.
+      row.finish([&](const auto& io, const Tile& x, int) {
+        io.write(kResult, ((Tile(0) - Tile(shift)) + x) - log_sum);
+      });
+    } else {
+      sum = row.reduce_and_keep(Sum{}, weigh);
+      const Tile factor(
+          Row::each(sum, [this](Real value) { return 1 / divisor_for(value, empty_divisor); }));
+      row.finish([&](const auto& io, const Tile& x, int) {
+        io.write(kResult, Row::kept(weigh, x) * factor);
+      });
+    }
+    if constexpr (std::is_same_v<decltype(sum), Real>) {
+      if (row.has(kMaximum) && row.leads()) {
+        rows.put_statistic(kMaximum, row.position(), reported_maximum(maximum, sum));
+        rows.put_statistic(kLogSumExp, row.position(), log_sum_exp(maximum, sum));
+      }
+    }
+  }
+};
+
+}  // namespace fused_norm

@@ -1,0 +1,33 @@
+// On the CPU, an operand whose neighbouring rows lie next to each other in memory would be read
+// element by element. Blocks of its rows are transposed in the thread's cache instead.
+#pragma once
+
+#include "rows/rows.h"
+
+namespace fused_norm {
+
+class AcrossBlocks {
+ public:
+  // `outputs` has the slots that are written.
+  AcrossBlocks(const Rows& rows, Features outputs);
+
+  // Whether there is such an operand, and room for a block.
+  bool pays() const { return most_rows_ > 0; }
+
+  // Makes `block` describe the next rows from `begin` on, and fetches those that it reads.
+  void load(uint32_t begin, uint32_t end, Rows& block) const;
+
+  // Puts what was written to `block` in its place.
+  void store(uint32_t begin, const Rows& block) const;
+
+ private:
+  int64_t pitch(int slot) const;
+
+  const Rows& rows_;
+  Features outputs_;
+  Features across_;
+  int64_t reserved_;  // for the row kernel
+  int64_t most_rows_ = 0;
+};
+
+}  // namespace fused_norm

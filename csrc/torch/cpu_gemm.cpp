@@ -1,0 +1,199 @@
+#include "torch/cpu_gemm.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/cpu/Utils.h>
+#include <ATen/native/CPUBlas.h>
+
+#include <cstring>
+
+#include "rows/cpu/kernels.h"
+#include "torch/checks.h"
+#include "torch/execute.h"
+
+namespace fused_norm {
+namespace {
+
+using cpu::Panel;
+
+constexpr int64_t kRowsPerTask = 512;  // over which the packing of a panel is spread
+constexpr int64_t kMultipliesPerThread = 1 << 17;
+
+constexpr int64_t kAmxRows = 32;
+constexpr int64_t kAmxWords = 32;
+
+struct alignas(64) Buffers {
+  float panel[Panel::kDepth * Panel::kColumns];
+  float sums[kRowsPerTask * Panel::kColumns];
+  float amx_rows[kAmxRows * Panel::kDepth];
+};
+static_assert(sizeof(Buffers) <= cpu::kCacheBytes && kRowsPerTask % kAmxRows == 0);
+
+// Whether the processor multiplies bfloat16 as it is.
+bool multiplies_pairs() {
+  static const bool able = cpu_instruction_set() == "AVX512" &&
+                           at::cpu::get_cpu_capabilities().at("avx512_bf16").toBool();
+  return able;
+}
+
+// As multiply_panel, on Intel's matrix unit, through ATen's brgemm. That generates code for each
+// shape and pitch and never frees it, so the rows are copied and padded to one of eight shapes.
+void multiply_on_amx(const float* a, int64_t pitch, int64_t rows, const Panel& b, bool adds,
+                     Buffers& buffers) {
+  const int64_t words = ceil_div(b.words(), kAmxWords) * kAmxWords;
+  std::fill(buffers.panel + b.words() * Panel::kColumns, buffers.panel + words * Panel::kColumns,
+            0.0F);
+  for (int64_t first = 0; first < rows; first += kAmxRows) {
+    for (int64_t row = 0; row < std::min(kAmxRows, rows - first); ++row) {
+      float* target = buffers.amx_rows + row * Panel::kDepth;
+      std::memcpy(target, a + (first + row) * pitch, b.words() * sizeof(float));
+      std::fill(target + b.words(), target + words, 0.0F);
+    }
+    at::native::cpublas::brgemm(kAmxRows, Panel::kColumns, 2 * words, 2 * Panel::kDepth,
+                                Panel::kColumns, Panel::kColumns, adds,
+                                reinterpret_cast<const at::BFloat16*>(buffers.amx_rows),
+                                reinterpret_cast<const at::BFloat16*>(buffers.panel),
+                                buffers.sums + first * Panel::kColumns);
+  }
+  at::native::cpublas::brgemm_release();
+}
+
+bool takes_pairs(const at::Tensor& a, const at::Tensor& b) {
+  return a.scalar_type() == at::kBFloat16 && b.scalar_type() == at::kBFloat16 &&
+         a.size(-1) % 2 == 0 && multiplies_pairs();
+}
+
+// Packing b would take longer than multiplying it by few rows. If b is stored as a weight is, the
+// transposed product reads it where it lies, and packs a instead.
+bool takes_transposes(const at::Tensor& a, const at::Tensor& b) {
+  const bool multiplied_as_it_is = takes_pairs(a, b) || b.scalar_type() == at::kFloat;
+  return multiplied_as_it_is && b.stride(-2) == 1 && b.stride(-1) == b.size(-2) &&
+         a.size(-2) < b.size(-1) && a.size(-2) <= Panel::kColumns;
+}
+
+// A dot product ends with a sum across lanes, which a short one does not pay for.
+bool takes_dot_products(const at::Tensor& a, const at::Tensor& b) {
+  const int64_t m = a.size(-2);
+  return m <= Panel::kFewRows && a.size(-1) >= (m > 4 && takes_pairs(a, b) ? 64 : 32) * m &&
+         b.stride(-2) == 1;
+}
+
+enum class Way { kPanels, kDots, kTransposes };
+
+// Where a tensor's part of the batch's matrix number `index` starts.
+std::byte* matrix_of(const View& view, const View& logits, int64_t index) {
+  std::byte* start = view.data;
+  for (size_t back = 2; back < logits.sizes.size(); ++back) {
+    const int64_t size = logits.sizes[logits.sizes.size() - 1 - back];
+    start += index % size * view.step_from_back(back);
+    index /= size;
+  }
+  return start;
+}
+
+// A task is some rows of a by one panel's columns. T is the dtype of a, which is contiguous.
+template <class T>
+class Tasks {
+ public:
+  Tasks(const at::Tensor& logits, const at::Tensor& a, const at::Tensor& b, Way way)
+      : logits_(view_of(logits)),
+        a_(view_of(a)),
+        b_(view_of(b)),
+        m_(a.size(-2)),
+        n_(b.size(-1)),
+        k_(a.size(-1)),
+        panels_(ceil_div(n_, Panel::kColumns)),
+        matrices_(logits.numel() / (m_ * n_)),
+        way_(way) {
+    const int64_t pieces = std::max(ceil_div(m_, kRowsPerTask),
+                                    ceil_div(int64_t{at::get_num_threads()}, matrices_ * panels_));
+    rows_ = ceil_div(m_, pieces);
+  }
+
+  void run() const {
+    const int64_t pieces = ceil_div(m_, rows_);
+    const int64_t grain = ceil_div(kMultipliesPerThread, rows_ * Panel::kColumns * k_);
+    at::parallel_for(0, matrices_ * pieces * panels_, grain, [&](int64_t begin, int64_t end) {
+      for (int64_t task = begin; task < end; ++task) {
+        run(task / panels_ / pieces, task / panels_ % pieces * rows_,
+            task % panels_ * Panel::kColumns);
+      }
+    });
+  }
+
+ private:
+  static constexpr bool kPaired = std::is_same_v<T, at::BFloat16>;
+  static constexpr int64_t kDepth = Panel::kDepth * (kPaired ? 2 : 1);
+
+  static void multiply(const T* a, int64_t rows, const Panel& b, Buffers& buffers) {
+    static const auto pack = FN_CPU_KERNEL(cpu_instruction_set(), pack_panel);
+    static const auto kernel = FN_CPU_KERNEL(cpu_instruction_set(), multiply_panel);
+    const bool amx = kPaired && at::native::cpublas::could_pack(at::kBFloat16);
+    for (int64_t k = 0; k < b.depth; k += kDepth) {
+      Panel piece = b;
+      piece.data = b.at(k, 0);
+      piece.depth = std::min(kDepth, b.depth - k);
+      pack(piece, buffers.panel);
+      const auto* words = reinterpret_cast<const float*>(a + k);
+      amx ? multiply_on_amx(words, b.words(), rows, piece, k > 0, buffers)
+          : kernel(words, b.words(), rows, piece, buffers.panel, k > 0, buffers.sums);
+    }
+  }
+
+  void run(int64_t matrix, int64_t first_row, int64_t first_column) const {
+    static const auto dot = FN_CPU_KERNEL(cpu_instruction_set(), multiply_few_rows);
+    Buffers& buffers = *new (cpu::thread_cache()) Buffers;
+    const int64_t rows = std::min(rows_, m_ - first_row);
+    const int64_t columns = std::min(Panel::kColumns, n_ - first_column);
+    const T* a = reinterpret_cast<const T*>(matrix_of(a_, logits_, matrix)) + first_row * k_;
+    Panel b{matrix_of(b_, logits_, matrix),
+            b_.dtype,
+            kPaired,
+            k_,
+            columns,
+            b_.step_from_back(1),
+            b_.step_from_back(0)};
+    b.data = b.at(0, first_column);
+    way_ == Way::kDots ? dot(reinterpret_cast<const float*>(a), rows, b, buffers.sums)
+                       : multiply(a, rows, b, buffers);
+    std::byte* target =
+        matrix_of(logits_, logits_, matrix) + first_column * logits_.step_from_back(0);
+    if (way_ == Way::kTransposes) {
+      static const auto transpose = FN_CPU_KERNEL(cpu_instruction_set(), transpose);
+      return transpose(
+          {reinterpret_cast<std::byte*>(buffers.sums), Panel::kColumns * sizeof(float)},
+          {target + first_row * sizeof(float), logits_.step_from_back(0)}, rows, columns,
+          sizeof(float));
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      std::memcpy(target + (first_row + row) * logits_.step_from_back(1),
+                  buffers.sums + row * Panel::kColumns, columns * sizeof(float));
+    }
+  }
+
+  View logits_;
+  View a_;
+  View b_;
+  int64_t m_;
+  int64_t n_;
+  int64_t k_;
+  int64_t panels_;
+  int64_t matrices_;
+  Way way_;
+  int64_t rows_;  // of a task
+};
+
+}  // namespace
+
+void multiply_on_cpu(const at::Tensor& logits, const at::Tensor& a, const at::Tensor& b) {
+  const auto run = [&]<class T>(T) {
+    const bool dots = takes_dot_products(a, b);
+    if (!dots && takes_transposes(a, b))
+      return Tasks<T>(logits.mT(), b.mT(), a.mT(), Way::kTransposes).run();
+    Tasks<T>(logits, a.contiguous().to(c10::CppTypeToScalarType<T>::value), b,
+             dots ? Way::kDots : Way::kPanels)
+        .run();
+  };
+  takes_pairs(a, b) ? run(at::BFloat16{}) : run(float{});
+}
+
+}  // namespace fused_norm

@@ -1,0 +1,140 @@
+#include "torch/execute.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/Version.h>
+
+#ifdef FN_WITH_CUDA
+#include "cuda/launch.h"
+#include "torch/cuda_stream.h"
+#endif
+
+#include "core/arithmetic.h"
+#include "rows/cpu/kernels.h"
+#include "rows/ops/log_prob.h"
+#include "rows/ops/norm.h"
+#include "rows/ops/softmax.h"
+#include "torch/cpu_across.h"
+
+namespace fused_norm {
+namespace {
+
+// Fewer elements than this are done before a second thread has woken up.
+constexpr int64_t kElementsPerTask = 16384;
+constexpr int64_t kElementsPerRow = 64;  // what a row's reductions cost beside its elements
+
+// Whether a short softmax along another dimension than the last gives each row a lane. That adds
+// in the order of the x86 instruction sets' own reductions.
+bool suits_lanes(const Rows& rows) {
+  return rows.width <= 256 && rows.extent[0].size >= 8 &&
+         has_adjacent_rows(rows, Softmax::kInput) && has_adjacent_rows(rows, Softmax::kResult) &&
+         !rows.features.has(Softmax::kQuery) && !rows.features.has(Softmax::kMaximum) &&
+         classify(rows) != Access::kDouble && cpu_instruction_set() != "DEFAULT";
+}
+
+template <class Op>
+void run_on_cpu(const Op& op) {
+  if constexpr (std::is_same_v<Op, Softmax>) {
+    if (suits_lanes(op.rows)) {
+      static const auto in_lanes = FN_CPU_KERNEL(cpu_instruction_set(), run_in_lanes);
+      return at::parallel_for(0, op.rows.count, ceil_div(kElementsPerTask, op.rows.width),
+                              [&](uint32_t begin, uint32_t end) { in_lanes(op, begin, end); });
+    }
+  }
+  static const auto kernel = FN_CPU_KERNEL(cpu_instruction_set(), run_rows<Op>);
+  Features outputs;
+  if constexpr (Op::kOutputs > 0) outputs.bits = ((1U << Op::kOutputs) - 1) << Op::kResult;
+  const AcrossBlocks blocks(op.rows, outputs);
+  const auto run = [&](uint32_t begin, uint32_t end) {
+    if (!blocks.pays()) return kernel(op, classify(op.rows), begin, end);
+    for (Op block = op; begin < end; begin += block.rows.count) {
+      blocks.load(begin, end, block.rows);
+      kernel(block, classify(block.rows), 0, block.rows.count);
+      blocks.store(begin, block.rows);
+    }
+  };
+  at::parallel_for(0, op.rows.count, ceil_div(kElementsPerTask, op.rows.width + kElementsPerRow),
+                   run);
+}
+
+template <class Op>
+RowProblem problem_of(const Rows& rows) {
+  RowProblem problem = describe_problem(rows, Op::kStreamedInputs, Op::kParameters);
+  Features features = rows.features;
+  features.set(kWideParameters, problem.wide_parameters && problem.access < Access::kMixed);
+  problem.general = !has_special_form<Op>(features, Detail::kFine);
+  problem.uncommon = !has_special_form<Op>(features, Detail::kCoarse);
+  if constexpr (Op::kOutputs > 0) {
+    problem.dense_outputs = count_dense_outputs(rows, Op::kResult, Op::kOutputs);
+    problem.result_across = runs_across(rows, Op::kResult);
+  }
+  problem.heavy = Op::kHeavy;
+  if constexpr (std::is_same_v<Op, ServingNorm>) {
+    problem.grouped = rows.features.has(Op::kScalePerGroup);
+    problem.streams += rows.features.has(Op::kGate) ? 1 : 0;
+  }
+  return problem;
+}
+
+template <class Op>
+void run_on_cuda(const Op& op, c10::Device device) {
+#ifdef FN_WITH_CUDA
+  const RowProblem problem = problem_of<Op>(op.rows);
+  PlanControl& control = plan_control();
+  PlanRequest request = control.request;
+  if constexpr (std::is_same_v<Op, LogProb>) {  // all that is compiled for it
+    request.access = Access::kMixed;
+    request.across = 0;
+  }
+  with_fitting_clusters([&] {
+    const CurrentStream stream(device);
+    const RowPlan& plan = control.last.emplace(plan_rows(problem, stream.facts(), request));
+    Op launched = op;
+    // The other Ios read each operand's dtype, and may so use a special form.
+    launched.rows.features.set(kWideParameters,
+                               problem.wide_parameters && plan.access < Access::kMixed);
+    cuda::launch_rows(cuda::row_kernel_for<Op>(plan, launched.rows), plan, &launched, op.rows.count,
+                      stream);
+  });
+#endif
+}
+
+}  // namespace
+
+template <class Op>
+void execute(Op& op, std::span<const int64_t> shape, const Operands& operands, c10::Device device) {
+  const RowBatches batches(shape, operands);
+  for (int64_t batch = 0; batch < batches.size(); ++batch) {
+    batches.describe(batch, op.rows);
+    device.is_cpu() ? run_on_cpu(op) : run_on_cuda(op, device);
+  }
+}
+
+template void execute(Softmax&, std::span<const int64_t>, const Operands&, c10::Device);
+template void execute(LogProb&, std::span<const int64_t>, const Operands&, c10::Device);
+template void execute(ServingNorm&, std::span<const int64_t>, const Operands&, c10::Device);
+template void execute(Norm&, std::span<const int64_t>, const Operands&, c10::Device);
+
+// Allocated on a thread's first call. Pages that it never needs are never touched.
+std::byte* cpu::thread_cache() {
+  struct alignas(64) Cache {
+    std::byte bytes[kCacheBytes];
+  };
+  thread_local const std::unique_ptr<Cache> cache(new Cache);
+  return cache->bytes;
+}
+
+std::string_view cpu_instruction_set() {
+#ifdef FN_WITH_AVX
+  // PyTorch's own choice, so ATEN_CPU_CAPABILITY applies.
+  static const std::string capability = at::get_cpu_capability();
+  if (capability == "AVX512" || capability == "AVX2") return capability;
+#endif
+  return "DEFAULT";
+}
+
+PlanControl& plan_control() {
+  thread_local PlanControl control;
+  return control;
+}
+
+}  // namespace fused_norm

@@ -1,0 +1,49 @@
+// What gemm_softmax and linear_log_prob share: planning a product, and the two ways to compute it.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "gemm/gemm.h"
+#include "gemm/plan/gemm_plan.h"
+#include "torch/softmax.h"
+
+namespace fused_norm {
+
+// Of the device's current stream; none for the CPU.
+DeviceFacts facts_of(c10::Device device);
+
+// Whether TMA can address a half-precision tensor with `dim`, from the end, as its contiguous one.
+bool is_addressable(const at::Tensor& tensor, int64_t dim);
+
+// softmax(a @ b) for a [..., m, k] and b [..., k, n], which broadcast to the result's batch.
+struct GemmOperands {
+  at::Tensor a;
+  at::Tensor b;
+  SoftmaxOptions options;
+  SoftmaxOutputs outputs;
+};
+
+// The dtype in which a @ b is accumulated: float32 or float64.
+at::ScalarType logits_dtype(const GemmOperands& product);
+
+// Whether `multiply_into` uses multiply_on_cpu, which may copy a but never b.
+bool runs_in_panels(const GemmOperands& product);
+
+// Whether `multiply_into` first converts a and b to logits_dtype.
+bool widens_operands(const GemmOperands& product);
+
+// `batch` counts the matrices. Without a result in `product`, the plan is for linear_log_prob.
+GemmPlan plan_for(const GemmOperands& product, int64_t batch);
+
+// logits = a @ b, through ATen, with no rounding to half precision.
+void multiply_into(const at::Tensor& logits, const GemmOperands& product);
+
+// Room for logits of this shape, with rows aligned as cuBLAS's fastest kernels need.
+at::Tensor new_workspace(at::IntArrayRef shape, const GemmOperands& product);
+
+// Runs a plan that needs no workspace. `gemm` holds what is particular to linear_log_prob.
+void run_fused(GemmOperands product, const GemmPlan& plan, Gemm gemm);
+
+void run_merge(const LogProbMerge& merge, c10::Device device);
+
+}  // namespace fused_norm

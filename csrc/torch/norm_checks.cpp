@@ -1,0 +1,151 @@
+// What a norm call must satisfy, and the dtypes and shapes that follow from it.
+#include "torch/checks.h"
+#include "torch/norm.h"
+
+namespace fused_norm {
+namespace {
+
+at::ScalarType promote(at::ScalarType dtype, const at::Tensor& other) {
+  // As in PyTorch, a tensor without dimensions widens nothing.
+  if (!other.defined() || other.dim() == 0) return dtype;
+  return c10::promoteTypes(dtype, other.scalar_type());
+}
+
+void check_shapes(const NormCall& call, const Checks& checks) {
+  const c10::SymIntArrayRef shape = call.input.sym_sizes();
+  if (shape.empty()) checks.fail("input has shape []; it must have at least one dimension");
+  const size_t rank = call.normalized_rank();
+  const c10::SymIntArrayRef row = shape.slice(shape.size() - std::min(rank, shape.size()));
+  if (call.normalized_shape && (rank == 0 || !same_shape(*call.normalized_shape, row))) {
+    checks.fail("normalized_shape is ", c10::SymIntArrayRef(*call.normalized_shape),
+                "; it must be one or more last dimensions of input's shape, ", shape);
+  }
+  checks.shape({"out", call.out}, shape, "input's shape");
+  if (call.strict) {
+    checks.shape({"skip", call.skip}, shape, "input's shape in strict mode");
+  } else if (call.in_place) {
+    checks.shape({"skip", call.skip}, shape, "input's shape to receive the sum");
+  }
+  NormCall::for_each_operand(call, [&](const char* name, const at::Tensor& tensor) {
+    checks.broadcasts({name, tensor}, shape, "input's shape");
+  });
+  checks.allocatable(shape, call.result_dtype());
+  if (call.return_sum) checks.allocatable(shape, call.sum_dtype());
+}
+
+void check_result(const NormCall& call, const Checks& checks) {
+  if (!call.code_dtype) {
+    checks.floating({"out", call.out});
+    checks.floating("out_dtype", call.result_dtype());
+    if (call.code_scale.defined() || call.group_size) {
+      checks.fail("quantize.dtype is None; it must be float8_e4m3fn, float8_e5m2 or int8");
+    }
+  } else if (!holds_codes(dtype_of(*call.code_dtype))) {
+    checks.fail("quantize.dtype is ", dtype_name(*call.code_dtype),
+                "; it must be float8_e4m3fn, float8_e5m2 or int8");
+  } else if (call.out_dtype) {
+    checks.fail("out_dtype is ", dtype_name(*call.out_dtype), "; beside quantize it must be None");
+  } else {
+    checks.dense_on_device({"out", call.out});
+  }
+  const auto wanted = call.code_dtype ? call.code_dtype : call.out_dtype;
+  if (call.out.defined() && wanted && call.out.scalar_type() != *wanted) {
+    checks.fail("out has dtype ", dtype_name(call.out.scalar_type()), "; it must have ",
+                call.code_dtype ? "quantize.dtype, " : "out_dtype, ", dtype_name(*wanted));
+  }
+}
+
+void check_scales(const NormCall& call, const Checks& checks) {
+  const Argument scale{"quantize.scale", call.code_scale};
+  if (scale.tensor.defined()) {
+    if (call.group_size) {
+      checks.fail("quantize.group_size is ", *call.group_size,
+                  "; beside a given scale it must be None");
+    }
+    if (scale.tensor.scalar_type() != at::kFloat) {
+      checks.fail("quantize.scale has dtype ", dtype_name(scale.tensor.scalar_type()),
+                  "; it must be float32");
+    }
+    checks.dense_on_device(scale);
+    checks.broadcasts(scale, call.statistics_shape(), "one value for each row");
+  }
+  if (call.group_size &&
+      (*call.group_size < 1 || !same_shape(call.width() % *call.group_size, {0}))) {
+    checks.fail("quantize.group_size is ", *call.group_size,
+                "; it must be positive and divide the width, ", call.width());
+  }
+}
+
+void check_targets(const NormCall& call, const Checks& checks) {
+  if (!call.in_place && !call.out.defined()) return;
+  const Argument input{"input", call.input};
+  const Argument skip{"skip", call.skip};
+  const std::initializer_list<Argument> others{
+      {"weight", call.weight},           {"bias", call.bias}, {"input_bias", call.input_bias},
+      {"input_scale", call.input_scale}, {"gate", call.gate}, {"quantize.scale", call.code_scale}};
+  const Argument out{"out", call.out};
+  if (call.overwrites_input()) {
+    checks.writable(input, {}, {skip});
+    checks.writable(input, {}, others);
+  }
+  if (call.in_place) {
+    checks.writable(skip, {}, {input, out});
+    checks.writable(skip, {}, others);
+  }
+  checks.writable(out, {input, skip}, others);
+}
+
+}  // namespace
+
+at::ScalarType NormCall::biased_dtype() const {
+  return promote(input.scalar_type(), input_bias);
+}
+
+at::ScalarType NormCall::scaled_dtype() const {
+  return promote(biased_dtype(), input_scale);
+}
+
+at::ScalarType NormCall::sum_dtype() const {
+  return promote(scaled_dtype(), skip);
+}
+
+at::ScalarType NormCall::result_dtype() const {
+  return code_dtype.value_or(out_dtype.value_or(input.scalar_type()));
+}
+
+NormCall::Shape NormCall::statistics_shape() const {
+  const c10::SymIntArrayRef shape = input.sym_sizes();
+  Shape per_row(shape.begin(), shape.end() - normalized_rank());
+  per_row.resize(shape.size(), 1);
+  return per_row;
+}
+
+c10::SymInt NormCall::width() const {
+  c10::SymInt product = 1;
+  for (size_t back = 1; back <= normalized_rank(); ++back) product *= input.sym_size(-back);
+  return product;
+}
+
+void NormCall::check() const {
+  TORCH_CHECK_TYPE(eps || !centered, name(), ": eps is None; it must be a number");
+  const Checks checks(name(), {"input", input});
+  if (!normalized_shape || in_place) checks.present({"skip", skip});
+  checks.floating({"input", input});
+  for_each_operand(
+      *this, [&](const char* name, const at::Tensor& tensor) { checks.floating({name, tensor}); });
+  check_result(*this, checks);
+  if (eps && !(*eps >= 0)) checks.fail("eps is ", *eps, "; it must be zero or positive");
+  checks.finite("eps", eps.value_or(0));
+  checks.finite("skip_scale", skip_scale);
+  checks.finite("weight_offset", weight_offset);
+  if (weight_offset != 0 && !weight.defined()) {
+    checks.fail("weight_offset is ", weight_offset, "; without a weight it must be 0");
+  }
+  if (gate_first && !gate.defined())
+    checks.fail("gate_first is True; without a gate it must be False");
+  check_shapes(*this, checks);
+  if (code_dtype) check_scales(*this, checks);
+  check_targets(*this, checks);
+}
+
+}  // namespace fused_norm

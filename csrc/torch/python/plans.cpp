@@ -1,0 +1,115 @@
+#include "torch/python/plans.h"
+
+#include <pybind11/stl.h>
+
+#include "torch/execute.h"
+#include "torch/gemm.h"
+#include "torch/linear_fused.h"
+
+#ifdef FN_WITH_CUDA
+#include "torch/cuda_stream.h"
+#endif
+
+namespace fused_norm {
+
+namespace py = pybind11;
+
+void bind_row_plans(py::module_& module) {
+  py::enum_<Access>(module, "Access")
+      .value("aligned", Access::kAligned)
+      .value("shifted", Access::kShifted)
+      .value("elements", Access::kElements)
+      .value("mixed", Access::kMixed)
+      .value("double", Access::kDouble);
+  py::class_<RowPlan>(module, "RowPlan")
+      .def_readonly("access", &RowPlan::access)
+      .def_readonly("streaming", &RowPlan::streaming)
+      .def_readonly("across", &RowPlan::across)
+      .def_readonly("vectors", &RowPlan::vectors)
+      .def_readonly("threads", &RowPlan::threads)
+      .def_readonly("cluster", &RowPlan::cluster)
+      .def_property_readonly("staged", &RowPlan::staged)
+      .def_readonly("rows_per_block", &RowPlan::rows_per_block)
+      .def("__repr__", [](const RowPlan& plan) { return to_string(plan); });
+  py::class_<PlanRequest>(module, "PlanRequest")
+      .def(py::init<>())
+      .def_readwrite("access", &PlanRequest::access)
+      .def_readwrite("streaming", &PlanRequest::streaming)
+      .def_readwrite("across", &PlanRequest::across)
+      .def_readwrite("vectors", &PlanRequest::vectors)
+      .def_readwrite("cluster", &PlanRequest::cluster)
+      .def_readwrite("block", &PlanRequest::block)
+      .def_readwrite("prefetch_rows", &PlanRequest::prefetch_rows)
+      .def_readwrite("staged", &PlanRequest::staged);
+
+  module.def(
+      "plan_rows",
+      [](int64_t rows, int64_t width, Access access, int element_size, int streams, bool across,
+         bool heavy, int multiprocessors, int max_cluster) {
+        RowProblem problem{rows, width, access, element_size, streams, streams};
+        problem.across = across;
+        problem.heavy = heavy;
+        return plan_rows(problem, {multiprocessors, max_cluster > 1, max_cluster}, {});
+      },
+      py::arg("rows"), py::arg("width"), py::arg("access"), py::arg("element_size"),
+      py::arg("streams"), py::arg("across"), py::arg("heavy"), py::arg("multiprocessors"),
+      py::arg("max_cluster"));
+  module.def("request_plan", [](const PlanRequest& request) { plan_control().request = request; });
+#ifdef FN_WITH_CUDA
+  // Of the current stream.
+  module.def("multiprocessors", [] { return CurrentStream(at::kCUDA).facts().multiprocessors; });
+  module.def("set_max_cluster", [](int n) { CurrentStream(at::kCUDA).set_max_cluster(n); });
+#endif
+  module.def("last_plan", [] { return plan_control().last; });
+}
+
+void bind_gemm_plans(py::module_& module) {
+  py::enum_<GemmKind>(module, "GemmKind")
+      .value("workspace", GemmKind::kWorkspace)
+      .value("single_pass", GemmKind::kSinglePass)
+      .value("recompute", GemmKind::kRecompute)
+      .value("reduce", GemmKind::kReduce)
+      .value("rescale", GemmKind::kRescale)
+      .value("linear", GemmKind::kLinear);
+  py::class_<GemmPlan>(module, "GemmPlan")
+      .def_readonly("kind", &GemmPlan::kind)
+      .def_property_readonly("cluster", &GemmPlan::cluster)
+      .def("__repr__", [](const GemmPlan& plan) { return to_string(plan); });
+  py::class_<GemmRequest>(module, "GemmRequest")
+      .def(py::init<>())
+      .def_readwrite("kind", &GemmRequest::kind)
+      .def_readwrite("tile", &GemmRequest::tile)
+      .def_readwrite("groups", &GemmRequest::groups)
+      .def_readwrite("stages", &GemmRequest::stages)
+      .def_readwrite("buffers", &GemmRequest::buffers)
+      .def_readwrite("m_blocks", &GemmRequest::m_blocks)
+      .def_readwrite("slices", &GemmRequest::slices)
+      .def_readwrite("band", &GemmRequest::band)
+      .def_readwrite("workspace_bytes", &GemmRequest::workspace_bytes);
+
+  module.def(
+      "plan_gemm",
+      [](int64_t batch, int64_t m, int64_t n, int64_t k, bool log_prob, int multiprocessors,
+         int max_cluster) {
+        return plan_gemm({batch, m, n, k, true, log_prob, true, !log_prob},
+                         {multiprocessors, true, max_cluster, true}, {});
+      },
+      py::arg("batch"), py::arg("m"), py::arg("n"), py::arg("k"), py::arg("log_prob"),
+      py::arg("multiprocessors"), py::arg("max_cluster") = kMaxBlocksPerRow);
+  // For the compiler's passes: whether aligned half-precision layers would run in our kernel.
+  module.def("fuses_linear",
+             [](int device, int64_t m, int64_t k, const std::vector<int64_t>& widths, bool gated,
+                bool activates, bool adds) {
+               const DeviceFacts facts =
+                   facts_of(c10::Device(at::kCUDA, static_cast<c10::DeviceIndex>(device)));
+               LinearProblem problem = linear_problem(m, k, widths, gated, activates, adds);
+               problem.fusable &= facts.wgmma;
+               problem.compiled = true;
+               return plan_linear(problem, facts, {}).kind == GemmKind::kLinear;
+             });
+  module.def("request_gemm_plan",
+             [](const GemmRequest& request) { plan_control().gemm_request = request; });
+  module.def("last_gemm_plan", [] { return plan_control().last_gemm; });
+}
+
+}  // namespace fused_norm

@@ -1,0 +1,67 @@
+// softmax and log_softmax at the ATen level.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+#include "torch/checks.h"
+#include "torch/outputs.h"
+
+namespace fused_norm {
+
+// What turns an input, or a product, into logits, and those into the result.
+struct SoftmaxOptions {
+  double scale = 1;
+  at::Tensor bias;
+  at::Tensor mask;
+  bool is_causal = false;
+  bool log = false;
+  // Whether a row that masks have emptied is NaN, as it is in a graph that spells them out.
+  bool empty_is_nan = false;
+
+  bool masks() const { return bias.defined() || mask.defined() || is_causal; }
+  float empty_divisor() const { return masks() && !empty_is_nan ? 1 : NAN; }
+
+  // In the order of the operators' schemas.
+  template <class Visit>
+  void for_each_option(Visit&& visit) {
+    visit("scale", scale);
+    visit("bias", bias);
+    visit("mask", mask);
+    visit("is_causal", is_causal);
+    visit("log", log);
+  }
+
+  void check(const Checks& checks, c10::SymIntArrayRef shape, const char* meaning) const;
+};
+
+struct SoftmaxOutputs {
+  at::Tensor result;
+  at::Tensor maximum;  // these two may be undefined
+  at::Tensor log_sum_exp;
+};
+
+// Unchecked. `input` is not empty, and its rows are those from `first_query` on of a causal mask.
+void run_softmax(const at::Tensor& input, int64_t dim, const SoftmaxOptions& options,
+                 const SoftmaxOutputs& outputs, int64_t first_query = 0);
+
+struct SoftmaxCall : SoftmaxOptions {
+  at::Tensor input;
+  int64_t dim = -1;
+  std::optional<at::ScalarType> dtype;
+
+  template <class Visit>
+  void for_each_argument(Visit&& visit) {
+    visit("input", input);
+    visit("dim", dim);
+    for_each_option(visit);
+    visit("dtype", dtype);
+    visit("empty_is_nan", empty_is_nan);
+  }
+
+  const char* name() const { return log ? "log_softmax" : "softmax"; }
+  Tensors run() const;
+};
+
+}  // namespace fused_norm
