@@ -65,3 +65,10 @@ def test_models(device):
     process = command("benchmarks.models", *arguments, "--device", device)
     assert process.returncode == 0, process.stderr
     assert process.stdout.count("  fuse ") == 2
+
+
+def test_linears(device):
+    arguments = ["--shapes", "70x64x72", "--device", device, "--no-compile-peer"]
+    process = command("benchmarks.linears", *arguments)
+    assert process.returncode == 0, process.stderr
+    assert "70x64x72:  cuBLAS " in process.stdout

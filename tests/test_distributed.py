@@ -3,13 +3,13 @@
 import contextlib
 import datetime
 import os
+import warnings
 from itertools import product
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import assert_same_bits, randomised
-from test_fuse import Scaler
+from support import LlamaNorm, assert_column_major, assert_same_bits, randomised
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
@@ -47,9 +47,10 @@ def assert_whole(outputs, expected, compare=assert_same_bits):
 
 def norms(mesh):
     x, s, w = torch.randn(3, 5, 8), torch.randn(3, 5, 8), torch.randn(8)
+    groups = Quantize(torch.int8, group_size=4)
     calls = [
         lambda x, s: fused_norm.skip_layer_norm(x, s, w, w, return_sum=True, return_stats=True),
-        lambda x, s: fused_norm.rms_norm(x, 8, gate=s, quantize=Quantize(torch.int8, group_size=4)),
+        lambda x, s: fused_norm.rms_norm(x, 8, gate=s, quantize=groups),
         lambda x, s: fused_norm.skip_rms_norm_(x, s, w),
     ]
     for call, first, second in product(calls, PLACEMENTS, PLACEMENTS):
@@ -65,6 +66,11 @@ def norms(mesh):
             fused_norm.skip_rms_norm(placed, s[:, :1]), fused_norm.skip_rms_norm(x, s[:, :1])
         )
         assert_whole(fused_norm.layer_norm(placed, (5, 8)), fused_norm.layer_norm(x, (5, 8)))
+        skip = place(mesh, s.clone(), placement)
+        outputs = fused_norm.skip_rms_norm_(placed, skip, quantize=groups)
+        assert_whole(outputs, fused_norm.skip_rms_norm_(x, s.clone(), quantize=groups))
+        assert outputs[1] is skip and outputs[0][1].stride() == (5, 1, 15)
+        assert_column_major(outputs[0][1].to_local())
     with pytest.raises(RuntimeError, match=r"weight has shape \[7\]"):
         fused_norm.rms_norm(place(mesh, x, Shard(0)), 8, w[:7])
 
@@ -107,7 +113,7 @@ def log_probs(mesh):
 
 def models(mesh):
     x = torch.randn(2, 6, 32)
-    for norm in (torch.nn.LayerNorm(32), Scaler()):
+    for norm in (torch.nn.LayerNorm(32), LlamaNorm(32)):
         expected = fused_norm.fuse(randomised(norm))(x)
         parallel = parallelize_module(norm, mesh, SequenceParallel())
         assert_whole(parallel(place(mesh, x, Shard(1))), expected)
@@ -120,6 +126,8 @@ def run_process(rank, store):
     timeout = datetime.timedelta(minutes=2)
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
     mesh = init_device_mesh("cpu", (2,))
+    for category in (DeprecationWarning, FutureWarning):
+        warnings.filterwarnings("error", category=category, module="fused_norm")
     for part in (norms, softmaxes, log_probs, models):
         torch.manual_seed(0)
         with torch.no_grad():

@@ -2,19 +2,29 @@
 
 import copy
 import functools
+import gc
+import inspect
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_same_bits, fused_calls, randomised
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fused_norm
 from fused_norm import Report
 
 H = 32
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
 
 
 class Scaler(nn.Module):
@@ -222,7 +232,7 @@ class ConfiguredNorm(Scaler):
 )
 def test_what_cannot_be_established_is_left(cls):
     _, fused, report = pair(cls(), "cpu")
-    assert type(fused) is cls and getattr(fused, "calls", 0) == 0
+    assert "forward" not in vars(fused) and getattr(fused, "calls", 0) == 0
     assert not report.fused and len(report.left) == 1
 
 
@@ -237,28 +247,178 @@ def test_a_model_fused_before_it_has_weights(device):
     torch.testing.assert_close(actual, stock(x), rtol=1e-5, atol=1e-4)
 
 
-def test_backward_raises(device):
+def test_one_model_is_trained_and_evaluated_in_turn(device):
+    stock, fused, _ = pair(Block(), device)
+    x = torch.randn(3, H, device=device)
+    for training in (True, False):
+        for model in (stock, fused):
+            with torch.enable_grad(), fused_calls(0):
+                model.train(training)(x).square().mean().backward()
+            torch.optim.SGD(model.parameters(), 1e-4).step()
+        for ours, theirs in zip(fused.parameters(), stock.parameters(), strict=True):
+            assert_same_bits(ours.grad, theirs.grad)
+        with torch.inference_mode(), fused_calls(2):
+            actual = fused(x)
+        torch.testing.assert_close(actual, stock(x), rtol=1e-5, atol=1e-4)
+
+
+def test_a_frozen_model_runs_fused_until_its_input_needs_a_gradient(device):
+    stock, fused, _ = pair(Block().requires_grad_(False), device)
+    x = torch.randn(3, H, device=device)
+    with torch.enable_grad():
+        with fused_calls(2):
+            fused(x)
+        x.requires_grad_()
+        assert_same_bits(*(torch.autograd.grad(m(x).sum(), x)[0] for m in (fused, stock)))
+
+
+def test_transforms_get_the_stock_code(device):
+    stock, fused, _ = pair(Block().requires_grad_(False), device)
+    x, tangent = torch.randn(2, 3, 5, H, device=device)
+    assert_same_bits(torch.vmap(fused)(x), torch.vmap(stock)(x))
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(x, tangent)
+        assert_same_bits(
+            *(torch.autograd.forward_ad.unpack_dual(m(dual))[1] for m in (fused, stock))
+        )
+
+
+def test_unfuse_gives_the_stock_model_back(device):
+    stock, fused, _ = pair(Block(), device)
+    x = torch.randn(3, H, device=device)
+    held = fused.first.forward
+    fused_norm.fuse(fused)(x)
+    assert fused_norm.unfuse(fused) is fused
+    for ours, theirs in zip(fused.modules(), stock.modules(), strict=True):
+        assert type(ours) is type(theirs) and vars(ours).keys() == vars(theirs).keys()
+    assert b"fused_norm" not in pickle.dumps(fused) and repr(fused) == repr(stock)
+    with fused_calls(0):
+        assert_same_bits(fused(x), stock(x))
+        assert_same_bits(held(x), stock.first(x))
+    fused_norm.fuse(fused)
+    with fused_calls(2):
+        fused(x)
+
+
+@pytest.mark.parametrize(
+    ("exclude", "left"),
+    [("0.first", ["0.first"]), (["1", "0.second"], ["0.second", "1.first", "1.second"])],
+)
+def test_exclude(device, exclude, left):
+    model, report = nn.Sequential(Block(), Block()).to(device), Report()
+    fused_norm.fuse(model, exclude=exclude, report=report)
+    assert report.left == [(name, "it is excluded") for name in left]
+    assert all("forward" not in vars(model.get_submodule(name)) for name in left)
+    with fused_calls(4 - len(left)):
+        model(torch.randn(3, H, device=device))
+    assert len(report.fused) == 2 * (4 - len(left))
+
+
+def test_an_error_leaves_the_model_as_it_was(monkeypatch):
+    model, report = nn.Sequential(Block(), Block()), Report()
+    before = [dict(vars(module)) for module in model.modules()]
+    with pytest.raises(ValueError, match=r"'0\.third', which names no module"):
+        fused_norm.fuse(model, exclude=["0.first", "0.third"])
+    with pytest.raises(TypeError, match="exclude holds a Block"):
+        fused_norm.fuse(model, exclude=[model[0]])
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("fused_norm.fusion.residuals.Rewriter.joined", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fused_norm.fuse(model, report=report)
+    assert [vars(module) for module in model.modules()] == before and report == Report()
+
+
+@pytest.mark.parametrize("twin_of", [copy.copy, lambda m: m._replicate_for_data_parallel()])
+def test_a_shallow_copy_runs_on_its_own_state(device, twin_of):
+    _, fused, _ = pair(Scaler(), device)
+    x = torch.randn(3, H, device=device)
+    fused(x)
+    twin = twin_of(fused)
+    twin._parameters, twin.tiny = {"gain": x[0]}, 1.0
+    with fused_calls(1):
+        torch.testing.assert_close(twin(x), Scaler.forward(twin, x))
+
+
+def test_a_deleted_model_is_freed_at_once(device):
     _, fused, _ = pair(Block(), device)
-    with pytest.raises(RuntimeError, match="fused_norm is for inference"):
-        fused(torch.randn(3, H, device=device)).sum().backward()
+    fused(torch.randn(3, H, device=device))
+    gc.collect()
+    weights = [weakref.ref(parameter) for parameter in fused.parameters()]
+    del fused
+    assert not any(weight() is not None for weight in weights)
+
+
+def test_a_forward_outlives_its_module(device):
+    stock, x = randomised(Block()).to(device), torch.randn(3, H, device=device)
+    forward = fused_norm.fuse(copy.deepcopy(stock)).forward
+    with fused_calls(2):
+        actual = forward(x)
+    torch.testing.assert_close(actual, stock(x), rtol=1e-5, atol=1e-4)
+
+
+def test_a_first_call_can_be_captured(cuda):
+    stock, fused, _ = pair(type("Norm", (nn.LayerNorm,), {})(H), cuda)
+    x, graph = torch.zeros(3, H, device=cuda), torch.cuda.CUDAGraph()
+    fused_norm.layer_norm(x, H, stock.weight, stock.bias)  # loads the kernel
+    with torch.cuda.graph(graph):
+        result = fused(x)
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(result, stock(x))
+
+
+def test_tracers_get_the_stock_code():
+    stock, fused, _ = pair(nn.Sequential(nn.LayerNorm(H), Scaler()), "cpu")
+    x = torch.randn(3, H)
+    for traced in (make_fx(fused)(x), torch.fx.symbolic_trace(fused)):
+        assert "fused_norm" not in traced.code
+        torch.testing.assert_close(traced(x), stock(x))
+
+
+def test_forward_keeps_its_signature():
+    stock, fused, _ = pair(nn.TransformerDecoderLayer(H, 4, 8), "cpu")
+    assert inspect.signature(fused.forward) == inspect.signature(stock.forward)
 
 
 def test_compile_and_export(device):
     stock, fused, _ = pair(Block(), device)
-    stock.first.eps = fused.first.eps = 0.0123  # which no earlier call has established
+    stock.first.eps = fused.first.eps = 0.0123
     x = torch.randn(3, 5, H, device=device)
     dims = ({0: torch.export.Dim.DYNAMIC},)
-    program = torch.export.export(fused, (x,), dynamic_shapes=dims)
+    with torch.enable_grad():
+        program = torch.export.export(fused, (x,), dynamic_shapes=dims)
+    strict = torch.export.export(fused, (x[:2],), strict=True)
+    assert strict.state_dict.keys() == program.state_dict.keys() == stock.state_dict().keys()
     assert str(program.graph).count("fused_norm.norm") == 2
     torch.compiler.reset()
-    compiled = torch.compile(fused, backend="fused_norm", fullgraph=True)
-    for candidate in (program.module(), compiled):
+    compiled = torch.compile(fused, backend="eager", fullgraph=True)
+    for candidate, count in ((program.module(), 2), (strict.module(), 0), (compiled, 0)):
         candidate(x[:2])
-        with fused_calls(2):
+        with fused_calls(count):
             actual = candidate(x[:2])
         torch.testing.assert_close(actual, stock(x[:2]), rtol=1e-5, atol=1e-4)
 
 
-def test_fuse_refuses_what_is_no_module():
-    with pytest.raises(TypeError, match="fuse: model is of type dict"):
-        fused_norm.fuse({})
+def test_a_graph_break_in_a_compiled_block(device):
+    class Broken(Block):
+        def forward(self, x):
+            x = self.first(x + x.flip(0))
+            torch._dynamo.graph_break()
+            return self.second(x)
+
+    stock, fused, _ = pair(Broken(), device)
+    x, graphs = torch.randn(3, H, device=device), []
+    torch.compiler.reset()
+    compiled = torch.compile(fused, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert_same_bits(compiled(x), stock(x))
+    assert len(graphs) == 2
+
+
+@pytest.mark.parametrize("name", ["fuse", "unfuse"])
+def test_what_is_no_module_is_refused(name):
+    assert name in dir(fused_norm)
+    with pytest.raises(TypeError, match=f"{name}: model is of type dict"):
+        getattr(fused_norm, name)({})

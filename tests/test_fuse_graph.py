@@ -6,10 +6,10 @@ from itertools import product
 import pytest
 import torch
 import torch.nn.functional as F
+from graph_support import Function, decomposed, exported, rms, traced
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fused_norm
 from fused_norm import InductorPass, Report
@@ -18,32 +18,7 @@ bf16, f16, f32 = torch.bfloat16, torch.float16, torch.float32
 H = 24
 
 
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *arguments):
-        return self.function(*arguments)
-
-
-def exported(function, arguments, report):
-    module = torch.export.export(Function(function), copy.deepcopy(arguments)).module()
-    return fused_norm.fuse_graph(module, report=report)
-
-
-def decomposed(function, arguments, report):
-    program = torch.export.export(Function(function), copy.deepcopy(arguments))
-    return fused_norm.fuse_graph(program.run_decompositions().module(), report=report)
-
-
-def compiled(function, arguments, report):
-    torch.compiler.reset()
-    options = {"report": report}
-    return torch.compile(function, backend="fused_norm", options=options, fullgraph=True)
-
-
-@pytest.fixture(params=[exported, decomposed, compiled], ids=lambda route: route.__name__)
+@pytest.fixture(params=[exported, decomposed, traced], ids=lambda route: route.__name__)
 def fusions(request):
     """Holds the fused function to the stock one, and returns the names of what was fused."""
 
@@ -66,10 +41,6 @@ def tensors(device):
     x, s = torch.randn(2, 3, 5, H, device=device).unbind()
     w, b = torch.randn(2, H, device=device).unbind()
     return [t.clone() for t in (x, s, w, b)]
-
-
-def rms(x):
-    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
 
 
 def centered(x):
@@ -158,7 +129,7 @@ def test_sums(fusions, tensors, name):
     assert fusions(function, *tensors) == expected
 
 
-@pytest.mark.parametrize("route", [exported, decomposed, compiled])
+@pytest.mark.parametrize("route", [exported, decomposed, traced])
 def test_additions_keep_their_order_and_bits(tensors, route):
     def function(x, s, w, b):
         totals = [s + (x + b), (s + b) + x, (s + x) + b, s.float() + x, x * w + s * 0.3]
@@ -316,6 +287,54 @@ def test_softmax_near_misses(fusions, tensors):
     assert fusions(lambda q, k: ((t := q @ k.mT).softmax(-1), t), q, k) == []
 
 
+def test_a_view_as_another_dtype(fusions, tensors):
+    assert fusions(lambda x: x.view(f32).softmax(-1), tensors[0].view(torch.int32)) == []
+
+
+def hidden(mask, dtype):
+    return torch.where(mask < 0, torch.full((), 0.0, dtype=dtype, device=mask.device), -torch.inf)
+
+
+# With x, a mask that hides whole rows, and what is fused.
+HALF_LOGITS = {
+    "mask": (lambda x, m: (x + m).softmax(-1), "softmax"),
+    "scale and mask": (lambda x, m: (m + x * 0.5).float().log_softmax(-1).to(x), "log_softmax"),
+    "product and mask": (lambda x, m: (x @ x.mT + m[..., :5]).softmax(-1), "softmax"),
+    "two masks": (
+        lambda x, m: (x + m).masked_fill(x > 2, -torch.inf).softmax(-1),
+        "mask + softmax",
+    ),
+    "large logits": (lambda x, m: ((x + 900) * 0.3).softmax(-1), "softmax"),
+    "large product": (lambda x, m: ((y := x + 9) @ y.mT).softmax(-1), "softmax"),
+    "exact": (lambda x, m: (x / 8 + hidden(x, x.dtype)).softmax(-1), "scale + bias + softmax"),
+}
+
+
+@pytest.mark.parametrize("name", HALF_LOGITS)
+def test_half_precision_logits_keep_their_rounding(fusions, tensors, name):
+    function, what = HALF_LOGITS[name]
+    for dtype, low in [(f16, -1e4), (f16, -65504)] if name == "mask" else [(bf16, -1e4)]:
+        x = (tensors[0] * 3).to(dtype)
+        assert fusions(function, x, torch.full_like(x, low)) == [what]
+        assert ("rounds its logits" in str(fusions.report)) == (name != "exact")
+
+
+def test_half_precision_statistics_are_left(fusions, tensors):
+    assert fusions(rms, (tensors[0] * 300).half()) == []
+    assert "overflows" in str(fusions.report)
+    assert fusions(lambda x: rms(centered(x)), (tensors[0] + 200).bfloat16()) == []
+    assert "subtracts its mean in half precision" in str(fusions.report)
+    assert fusions(rms, (tensors[0] * 300).bfloat16()) == ["rms_norm"]
+
+
+def test_an_eps_that_is_a_tensor_is_left(fusions, tensors):
+    def function(x, eps):
+        return x * (x.pow(2).mean(-1, True) + eps).rsqrt()
+
+    assert fusions(function, tensors[0], tensors[0].new_tensor(0.5)) == []
+    assert "its eps is a tensor" in str(fusions.report)
+
+
 def inner_autocast(x, s, w, b):
     with torch.autocast(x.device.type, bf16):
         y = F.linear(x, s[0])
@@ -355,7 +374,7 @@ def selects_rows(x, s, w, b):
     "function",
     [inner_autocast, inner_no_grad, branches, changes_shape_in_place, own_calls, selects_rows],
 )
-@pytest.mark.parametrize("route", [exported, compiled])
+@pytest.mark.parametrize("route", [exported, traced])
 def test_programs_with_modes_and_control_flow(tensors, route, function):
     report = Report()
     actual = route(function, tuple(tensors), report)(*copy.deepcopy(tensors))
@@ -364,21 +383,8 @@ def test_programs_with_modes_and_control_flow(tensors, route, function):
     assert report.fused
 
 
-def test_the_backend_leaves_a_graph_whose_settings_it_would_lose(tensors):
-    def function(x):
-        with sdpa_kernel(SDPBackend.MATH):
-            return rms(F.scaled_dot_product_attention(x, x, x))
-
-    x, report = tensors[0][None], Report()
-    assert torch.equal(compiled(function, (), report)(x), function(x))
-    assert not report.fused and "would lose" in str(report)
-
-
 def test_dynamic_shapes(tensors):
-    torch.compiler.reset()
     report = Report()
-    options = {"report": report}
-    fused = torch.compile(two_layers, backend="fused_norm", dynamic=True, options=options)
     dims = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
     program = torch.export.export(
         Function(two_layers), tuple(tensors), dynamic_shapes=((dims, dims, None, None),)
@@ -386,9 +392,8 @@ def test_dynamic_shapes(tensors):
     module = fused_norm.fuse_graph(program.module(), report=report)
     for shape in [(3, 5, H), (7, 11, H)]:
         arguments = [*(tensors[0].new_empty(shape).normal_() for _ in range(2)), *tensors[2:]]
-        for candidate in (fused, module):
-            torch.testing.assert_close(candidate(*arguments), two_layers(*arguments))
-    assert len(report.fused) == 4
+        torch.testing.assert_close(module(*arguments), two_layers(*arguments))
+    assert len(report.fused) == 2
 
 
 def test_the_pass_fuses_what_inductor_could_not_merge(tensors):
@@ -418,7 +423,7 @@ def test_on_cuda_the_inductor_pass_takes_only_rows_that_inductor_is_slow_on(widt
 
 def test_backward_through_a_fused_graph_raises(tensors):
     x, _, w, _ = tensors
-    result = compiled(lambda x, w: rms(x) * w, (), Report())(x, w.requires_grad_())
+    result = exported(lambda x, w: rms(x) * w, (x, w), Report())(x, w.requires_grad_())
     with pytest.raises(RuntimeError, match="fused_norm is for inference"):
         result.sum().backward()
 

@@ -33,7 +33,13 @@ def test_opcheck_with_codes(device, scales):
     options = {"input_scale": s[:, :1], "gate": s, "code_dtype": torch.int8, "return_sum": True}
     options["code_scale"] = torch.ones(1, device=device) if scales == "given" else None
     options["group_size"] = 4 if scales == "groups" else None
-    for op, arguments in [(ops.norm, rest), (ops.norm_out, (x.to(torch.int8), *rest))]:
+    options["column_major_scales"] = True
+    separate = (x, s.clone(), *rest[2:])
+    for op, arguments in [
+        (ops.norm, rest),
+        (ops.norm_out, (x.to(torch.int8), *rest)),
+        (ops.norm_skip_, (None if scales == "rows" else x.to(torch.int8), *separate)),
+    ]:
         assert set(torch.library.opcheck(op.default, arguments, options).values()) == {"SUCCESS"}
 
 

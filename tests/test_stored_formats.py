@@ -1,12 +1,18 @@
 """What users store must open in every later release."""
 
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
+from fuse_support import fused_norms
+from stored.write import models
+from torch.export.passes import move_to_device_pass
+from torch.utils._pytree import tree_leaves
 
 import fused_norm
 
+FOLDER = Path(__file__).parent / "stored" / "0.1.0"
 NORM = (
     "Tensor? weight, Tensor? bias, float? eps, SymInt[]? normalized_shape, bool centered, "
     "Tensor? input_bias=None, float skip_scale=1., bool strict=False, bool return_sum=False, "
@@ -31,6 +37,13 @@ RELEASED_SCHEMAS = [
     "linear_log_prob(Tensor input, Tensor weight, Tensor target, Tensor? bias=None, "
     "float scale=1., int ignore_index=-100, bool return_entropy=False, int first_index=0, "
     "int? vocabulary=None) -> Tensor[]",
+    f"norm_skip_(Tensor(a!)? out, Tensor input, Tensor(b!) skip, {NORM}, "
+    "bool column_major_scales=False) -> (Tensor, Tensor, Tensor, Tensor)",
+    "norm_linear(Tensor input, Tensor[] weights, Tensor?[] biases, str? norm=None, "
+    "Tensor? norm_weight=None, Tensor? norm_bias=None, float? eps=None, float weight_offset=0., "
+    "str? activation=None, bool gated=False) "
+    "-> Tensor[]",
+    "linear_skip(Tensor input, Tensor weight, Tensor skip, Tensor? bias=None) -> Tensor[]",
 ]
 
 
@@ -45,6 +58,46 @@ def test_pickles_of_fused_modules_find_their_constructor():
         b"cfused_norm.fusion.modules\n_restore\n(ctorch.nn.modules.normalization\nRMSNorm\ntR."
     )
     assert isinstance(norm, torch.nn.RMSNorm) and norm._get_name() == "FusedRMSNorm"
+
+
+def assert_gives_stored_results(name, module, device):
+    arguments, expected = torch.load(FOLDER / "calls.pt", device)[name]
+    with torch.no_grad():
+        actual = module(*(tensor.clone() for tensor in arguments))
+    torch.testing.assert_close(tree_leaves(actual), tree_leaves(expected))
+
+
+def test_pickled_modules(device):
+    modules = torch.load(FOLDER / "pickles.pt", device, weights_only=False)
+    assert modules.keys() == models().keys()
+    for name, module in modules.items():
+        assert_gives_stored_results(name, module, device)
+        assert_gives_stored_results(name, pickle.loads(pickle.dumps(module)), device)
+    block = modules["fused block"]
+    with fused_norms(3, adds=3):
+        assert_gives_stored_results("fused block", block, device)
+    with fused_norms(0, adds=0):
+        assert_gives_stored_results("fused block", fused_norm.unfuse(block), device)
+
+
+def test_state_dicts(device):
+    states = torch.load(FOLDER / "state_dicts.pt")
+    for name, (module, _) in models().items():
+        module.load_state_dict(states[name], strict=True)
+        assert_gives_stored_results(name, module.to(device), device)
+
+
+def test_exported_operators(device):
+    program = torch.export.load(FOLDER / "operators.pt2")
+    place = torch.empty(0, device=device).device
+    assert_gives_stored_results("operators", move_to_device_pass(program, place).module(), device)
+
+
+def test_exported_block():
+    """Its views rely on the layout of the CPU's attention."""
+    block = torch.export.load(FOLDER / "block.pt2").module()
+    with fused_norms(3, adds=3):
+        assert_gives_stored_results("block", block, "cpu")
 
 
 def test_a_static_scale_keeps_its_key():

@@ -1,0 +1,186 @@
+"""Gives `torch.onnx.export` the operators in PyTorch's own, as `_arithmetic` states them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+from fused_norm import _arithmetic, _operators
+from fused_norm._arithmetic import working_dtype
+from fused_norm._operators import NormArguments, NormLinearArguments, normalized_rank
+
+# Before opset 23, F.rms_norm becomes an add of epsilon, which the optimiser drops up to 1e-8.
+_LEAST_KEPT_EPSILON = 2e-8
+
+
+def _stock_norm(
+    call: NormArguments, x: Tensor, eps: float, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    """PyTorch's operator, which is one ONNX node, with as much of the affine step as it takes."""
+    shape = x.shape[-normalized_rank(call) :]
+    inner_weight = inner_bias = None
+    if _spans_row(weight, call):
+        inner_weight, weight = weight, None
+    if call.centered and weight is None and _spans_row(bias, call):
+        inner_bias, bias = bias, None
+    if call.centered:
+        y = F.layer_norm(x, shape, inner_weight, inner_bias, eps)
+    else:
+        y = F.rms_norm(x, shape, inner_weight, eps)
+    return _arithmetic.affine(y, weight, bias)
+
+
+def _spans_row(tensor: Tensor | None, call: NormArguments) -> bool:
+    return tensor is not None and tensor.shape == call.input.shape[-normalized_rank(call) :]
+
+
+def _needs_no_casts(call: NormArguments) -> bool:
+    """Whether `_stock_norm` in the input's dtype rounds only where the kernels do."""
+    tensors = [argument for argument in call if isinstance(argument, Tensor)]
+    if {call.out_dtype or call.input.dtype, *(t.dtype for t in tensors)} != {call.input.dtype}:
+        return False
+    if call.strict or call.return_stats or call.weight_offset or call.code_dtype:
+        return False
+    if call.gate is not None:
+        return False
+    if call.round_before_weight:
+        return call.weight is None or call.bias is None
+    if call.bias is not None and not (call.centered and _spans_row(call.bias, call)):
+        return False
+    return call.weight is None or _spans_row(call.weight, call)
+
+
+def _norm(call: NormArguments) -> list[Tensor]:
+    if call.centered or call.eps is None or call.eps >= _LEAST_KEPT_EPSILON:
+        precision = call.input.dtype if _needs_no_casts(call) else None
+        steps = _arithmetic.norm(call, precision, partial(_stock_norm, call))
+    else:
+        steps = _arithmetic.norm(call)
+    if call.code_dtype is None:
+        outputs = [steps.result.to(call.out_dtype or call.input.dtype)]
+    else:
+        outputs = _quantized(steps.result, call, call.code_dtype)
+    outputs += [steps.sum.clone()] if call.return_sum else []
+    statistics = [steps.mean, steps.rstd] if call.centered else [steps.rstd]
+    return outputs + [statistic.float() for statistic in statistics if call.return_stats]
+
+
+def _quantized(y: Tensor, call: NormArguments, dtype: torch.dtype) -> list[Tensor]:
+    if call.code_scale is not None:
+        return [_arithmetic.codes(y / call.code_scale, dtype)]
+    rank = normalized_rank(call)
+    rows = y.flatten(-rank)
+    scales = _arithmetic.scales(rows, dtype, call.group_size).float()
+    quotients = rows.unflatten(-1, (scales.shape[-1], -1)) / scales.unsqueeze(-1)
+    scales = scales.reshape(*y.shape[:-rank], *[1] * (rank - 1), -1)
+    if call.group_size and call.column_major_scales:
+        scales = scales.movedim(-1, 0).contiguous().movedim(0, -1)  # for views that follow
+    return [_arithmetic.codes(quotients.reshape(y.shape), dtype), scales]
+
+
+def _writing_norm(
+    out: Tensor | None, in_place: bool, call: NormArguments, returns: int
+) -> tuple[Tensor, ...]:
+    outputs = _norm(_operators.without_writes(out, in_place, call))
+    targets = _operators.targets(out, in_place, call)
+    for place, target in targets.items():
+        target.copy_(outputs[place])
+    new = [output for place, output in enumerate(outputs) if place not in targets]
+    return (*new, *[call.input.new_empty(0) for _ in range(returns - len(new))])
+
+
+def _softmax(
+    input: Tensor,
+    dim: int,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    is_causal: bool = False,
+    log: bool = False,
+    dtype: torch.dtype | None = None,
+    empty_is_nan: bool = False,
+) -> list[Tensor]:
+    rounds_once = scale == 1 and bias is None and dtype in (None, input.dtype)
+    x = input if rounds_once else input.to(working_dtype(input, bias, dtype))
+    steps = _arithmetic.softmax(x, dim, scale, bias, mask, is_causal, log, empty_is_nan)
+    return [steps.result.to(dtype or input.dtype)]
+
+
+def _gemm_softmax(
+    a: Tensor,
+    b: Tensor,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    is_causal: bool = False,
+    log: bool = False,
+    out_dtype: torch.dtype | None = None,
+    return_stats: bool = False,
+    empty_is_nan: bool = False,
+) -> list[Tensor]:
+    precision = working_dtype(a, b, bias, out_dtype)
+    product = a.to(precision) @ b.to(precision)
+    steps = _arithmetic.softmax(product, -1, scale, bias, mask, is_causal, log, empty_is_nan)
+    result = steps.result.to(out_dtype or torch.promote_types(a.dtype, b.dtype))
+    statistics = _arithmetic.softmax_statistics(steps.logits, -1) if return_stats else ()
+    return [result, *(statistic.float() for statistic in statistics)]
+
+
+def _linear_log_prob(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    ignore_index: int = -100,
+    return_entropy: bool = False,
+) -> list[Tensor]:
+    precision = working_dtype(input, weight, bias)
+    product = F.linear(input.to(precision), weight.to(precision))
+    bias = _arithmetic.head_bias(bias, scale, precision)
+    logs = _arithmetic.softmax(product, -1, scale, bias, log=True).result
+    outputs = [_arithmetic.at_target(logs, target, ignore_index)]
+    outputs += [_arithmetic.entropy_terms(logs).sum(-1)] if return_entropy else []
+    return [output.float() for output in outputs]
+
+
+def _norm_linear(call: NormLinearArguments) -> list[Tensor]:
+    return _arithmetic.linears(_norm(call.norm_call())[0] if call.norm else call.input, call)
+
+
+def _linear_skip(
+    input: Tensor, weight: Tensor, skip: Tensor, bias: Tensor | None = None
+) -> list[Tensor]:
+    return [F.linear(input, weight, bias) + skip]
+
+
+SPELLINGS: dict[str, Callable[..., Any]] = {
+    "norm": lambda *args: _norm(NormArguments(*args)),
+    "norm_": lambda *args: _writing_norm(None, True, NormArguments(*args), 2),
+    "norm_out": lambda out, *args: _writing_norm(out, False, NormArguments(*args), 4),
+    "norm_skip_": lambda out, *args: _writing_norm(out, True, NormArguments(*args), 4),
+    "softmax": _softmax,
+    "gemm_softmax": _gemm_softmax,
+    "linear_log_prob": _linear_log_prob,
+    "norm_linear": lambda *args: _norm_linear(NormLinearArguments(*args)),
+    "linear_skip": _linear_skip,
+}
+
+
+def _rule(name: str, mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    if not torch.onnx.is_in_onnx_export():
+        return mode.__torch_dispatch__(operator, types, args, kwargs)
+    with mode:
+        return SPELLINGS[name](*args, **kwargs)
+
+
+# The exporter functionalises every graph, wherever that came from. PyTorch's table of
+# decompositions would reach it too, but fake tensors would then skip the operator's checks.
+for _name in _operators.NAMES:
+    torch.library.register_torch_dispatch(
+        f"fused_norm::{_name}", FunctionalTensorMode, partial(_rule, _name)
+    )

@@ -1,0 +1,148 @@
+"""Moves activations, gates and residual adds into the GEMMs before them.
+
+It reads AOT autograd's graphs, which write to nothing before their end.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from fused_norm._extension import _C
+from fused_norm._operators import NormLinearArguments
+from fused_norm.fusion import activations, nodes, ordering
+from fused_norm.fusion.match import Call, nodes_in
+from fused_norm.fusion.nodes import first, name, value
+from fused_norm.fusion.report import Entry, Report
+from fused_norm.fusion.rewrite import emit, place_of
+
+_NORM_LINEAR = torch.ops.fused_norm.norm_linear.default
+_LINEAR_SKIP = torch.ops.fused_norm.linear_skip.default
+
+
+class Layer(NamedTuple):
+    """A half-precision `result = input @ weight.T + bias`, with the leading sizes of its use."""
+
+    input: Node
+    weight: Node
+    bias: Node | None
+    result: Node
+
+
+def rewrite(graph: Graph, report: Report) -> None:
+    """Takes what follows a linear layer: an activation, a gate or an add."""
+    for node in list(graph.nodes):
+        if not node._erased and (layer := _layer(node)):
+            where = place_of(node)
+            if what := _activate(layer) or _add_skip(layer):
+                report.fused.append(Entry(where, what))
+
+
+def pays(layers: Sequence[Layer], adds: bool) -> bool:
+    """Whether our kernel beats Inductor's way. Without an add, there is an activation."""
+    x = value(layers[0].input)
+    if not x.is_cuda or not torch.cuda.is_available():
+        return False
+    for layer in layers:
+        between_rows, along_row = map(nodes.typical, value(layer.weight).stride())
+        if along_row != 1 or between_rows % 8:
+            return False
+    k = nodes.typical(x.shape[-1])
+    widths = [nodes.typical(value(layer.weight).shape[0]) for layer in layers]
+    rows = nodes.typical(x.numel()) // max(k, 1)
+    return _C.fuses_linear(x.device.index, rows, k, widths, len(layers) == 2, not adds, adds)
+
+
+def _layer(node: Node) -> Layer | None:
+    if name(node) not in ("mm", "addmm") or not nodes.is_float(node) or node.kwargs:
+        return None
+    given = nodes.arguments(node)
+    bias, x = (given["self"], given["mat1"]) if name(node) == "addmm" else (None, given["self"])
+    b = given["mat2"]
+    transposes = name(b) == "t" or (name(b) == "permute" and [*b.args[1]] == [1, 0])
+    if not transposes or nodes.dtype(x) not in nodes.HALVES or nodes.dtype(node) != nodes.dtype(x):
+        return None
+    if bias is not None and not nodes.same_sizes(value(bias).shape, value(node).shape[1:]):
+        return None
+    while len(node.users) == 1 and _keeps_rows(user := next(iter(node.users))):
+        node = user
+    while not nodes.same_sizes(value(x).shape[:-1], value(node).shape[:-1]):
+        if not _keeps_rows(x):
+            return None
+        x = first(x)
+    return Layer(nodes.source(x), first(b), bias, node)
+
+
+def _keeps_rows(node: Node) -> bool:
+    """Whether it has its argument's rows in their order, perhaps under other leading sizes."""
+    if name(node) not in ("view", "reshape", "_unsafe_view") and not nodes.is_identity(node):
+        return False
+    own, given = value(node), value(first(node))
+    return own.dtype == given.dtype and nodes.same_sizes(own.shape[-1:], given.shape[-1:])
+
+
+def _origin(node: Node) -> Node:
+    return _origin(first(node)) if _keeps_rows(node) else node
+
+
+def _sole_step(node: Node, kind: str) -> tuple[Node, Node] | None:
+    """The one reader of `node` and its other operand, if all three are alike."""
+    step = nodes.following(node)
+    for own, other in nodes.tensors(step, kind):
+        alike = nodes.same_shape(other, node) and nodes.dtype(other) == nodes.dtype(node)
+        if step and own is node and other is not node and alike:
+            return step, other
+    return None
+
+
+def _activate(layer: Layer) -> str | None:
+    if not (found := activations.after(layer.result)):
+        return None
+    activation, result = found
+    layers = [layer]
+    if product := _sole_step(result, "mul"):
+        result, factor = product
+        up = _layer(_origin(factor))
+        if not (up and up.input is layer.input and up.result is factor and len(factor.users) == 1):
+            return None  # Inductor does the activation and the product in one pass
+        layers.append(up)
+    gated = len(layers) == 2
+    operands: Any = layer.input, [each.weight for each in layers], [each.bias for each in layers]
+    call = Call(
+        _NORM_LINEAR, NormLinearArguments(*operands)._replace(activation=activation, gated=gated)
+    )
+    if pays(layers, adds=False) and _replace(result, call):
+        return f"{'gated ' if gated else ''}linear + {activation}"
+    return None
+
+
+def _add_skip(layer: Layer) -> str | None:
+    if not (found := _sole_step(layer.result, "add")) or not pays([layer], adds=True):
+        return None
+    total, skip = found
+    # Inductor would have computed any other skip on the way, and never stored it.
+    origin = _origin(skip)
+    readers = list(nodes.users_beyond(origin, _keeps_rows))
+    stored = name(origin) in (None, "getitem", "embedding") or len(readers) > 1
+    call = Call(_LINEAR_SKIP, (layer.input, layer.weight, skip, layer.bias))
+    return (
+        "linear + add" if stored and value(skip).is_contiguous() and _replace(total, call) else None
+    )
+
+
+def _replace(result: Node, call: Call) -> bool:
+    """Puts the call in the place of `result`, which comes after all its operands."""
+    if not value(result).is_contiguous() or ordering.may_read_late(nodes_in(call)):
+        return False
+    graph = result.graph
+    with graph.inserting_before(result):
+        fused = emit(graph, call, like=result)
+        result.replace_all_uses_with(emit(graph, Call(operator.getitem, (fused, 0))))
+    unread = [result]
+    for node in unread:
+        if not node._erased and not node.users and node.op == "call_function":
+            unread += node.all_input_nodes
+            graph.erase_node(node)
+    return True
