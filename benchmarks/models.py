@@ -1,31 +1,34 @@
-"""Whole models with random weights: stock, fused, and with no norms at all."""
+"""Whole models with random weights: stock, fused, under torch.compile, and under the backend."""
 
 import argparse
 import copy
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
+from torch._inductor.utils import clear_caches, fresh_cache
 
 import fused_norm
 from benchmarks import harness
 from benchmarks.jobs import MISSING_PEERS, optional
-from fused_norm.timing import wall_time
+from fused_norm.timing import replay_time, wall_time
 
 QWEN = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "head_dim": 128}
 LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
 # Family, configuration, layers, and a prefill's batch and tokens.
 MODELS: dict[str, tuple[str, dict[str, int], int, tuple[int, int]]] = {
     "BERT-base": ("bert", {}, 12, (64, 512)),
+    "GPT-2": ("gpt2", {"bos_token_id": 0, "eos_token_id": 0}, 12, (16, 1024)),
     "Qwen3-0.6B": ("qwen3", QWEN | {"num_key_value_heads": 8}, 28, (8, 2048)),
     "Llama-8B": ("llama", LLAMA | {"num_key_value_heads": 8}, 8, (4, 2048)),
 }
-# While it is traced, transformers builds a mask for "sdpa" that eager runs leave out, and
-# attention then takes several times as long. It builds none for a name that it does not know.
-transformers.AttentionInterface.register("unmasked", transformers.AttentionInterface()["sdpa"])
+VOCABULARY = 1000
+CONTEXT = 512  # tokens before a decode step, in a static cache of twice as many
+Call = Callable[[], Tensor]
 
 
 def replace_norms(model: nn.Module, replacement: Callable[[Any], nn.Module]) -> nn.Module:
@@ -45,68 +48,144 @@ def liger_norm(liger: Any, norm: Any) -> nn.Module:
     return twin
 
 
-def variants(model: nn.Module, device: torch.device, inductor: bool) -> dict[str, Any]:
-    def twin() -> nn.Module:
-        return copy.deepcopy(model, {id(p): p for p in model.parameters()})
-
-    found = {
-        "stock": model,
-        "no norms": replace_norms(twin(), lambda _: nn.Identity()),
-        "fuse": fused_norm.fuse(twin()),
-        "backend": torch.compile(twin(), backend="fused_norm", dynamic=False),
-    }
-    if device.type == "cuda" and (liger := optional("liger_kernel.transformers")):
-        found["Liger"] = replace_norms(twin(), partial(liger_norm, liger))
-    if inductor:
-        options: dict[str, Any] = {"post_grad_custom_pre_pass": fused_norm.InductorPass()}
-        found["Inductor"] = torch.compile(twin(), dynamic=False)
-        found["Inductor + pass"] = torch.compile(twin(), dynamic=False, options=options)
-    return found
+def with_liger(model: nn.Module) -> nn.Module | None:
+    liger = optional("liger_kernel.transformers")
+    return replace_norms(model, partial(liger_norm, liger)) if liger else None
 
 
-def compare(models: dict[str, Any], ids: torch.Tensor, rounds: int) -> dict[str, float]:
+def with_pass(model: nn.Module) -> Any:
+    options: dict[str, Any] = {"post_grad_custom_pre_pass": fused_norm.InductorPass()}
+    return torch.compile(model, dynamic=False, options=options)
+
+
+VARIANTS: dict[str, Callable[[Any], Any]] = {
+    "stock": lambda model: model,
+    "fuse": fused_norm.fuse,
+    "compile": partial(torch.compile, dynamic=False),
+    "backend": partial(torch.compile, dynamic=False, backend="fused_norm"),
+    "pass": with_pass,
+    "Liger": with_liger,
+    "no-norms": partial(replace_norms, replacement=lambda _: nn.Identity()),
+}
+COMPILED = ("compile", "backend", "pass")
+
+
+def variant(name: str, model: nn.Module) -> Any:
+    """It shares the model's weights."""
+    return VARIANTS[name](copy.deepcopy(model, {id(p): p for p in model.parameters()}))
+
+
+def prefill(ids: Tensor, mask: Tensor | None, model: Any) -> Call:
+    return lambda: model(ids, attention_mask=mask, use_cache=False)[0]
+
+
+def right_padding(ids: Tensor) -> Tensor:
+    """Sequences of between half and all of the tokens."""
+    batch, tokens = ids.shape
+    lengths = torch.linspace(tokens / 2, tokens, batch, device=ids.device)
+    return (torch.arange(tokens, device=ids.device) < lengths[:, None]).long()
+
+
+def decode(stock: Any, prompt: Tensor, model: Any) -> Call:
+    """The same step again and again: each call takes its token back out of the cache."""
+    cache: Any = transformers.StaticCache(config=stock.config, max_cache_len=2 * CONTEXT)
+    stock(prompt, past_key_values=cache, use_cache=True)
+    lengths = [layer.cumulative_length for layer in cache.layers]
+    token = prompt[:, :1].contiguous()
+
+    def step() -> Tensor:
+        hidden: Tensor = model(token, past_key_values=cache, use_cache=True)[0]
+        torch._foreach_sub_(lengths, 1)
+        return hidden
+
+    return step
+
+
+def compare(
+    calls: dict[str, Call], expected: Tensor, measure: Callable[[Call], float], rounds: int
+) -> dict[str, float]:
     """Each variant's least time in milliseconds. They take turns, as a machine's speed drifts."""
-    torch.compiler.reset()
-    calls = {name: partial(model, ids, use_cache=False) for name, model in models.items()}
-    expected = calls["stock"]()[0].float()
     for name, call in calls.items():
-        if name != "no norms" and (call()[0] - expected).norm() > 0.05 * expected.norm():
+        close = (call().float() - expected).norm() <= 0.05 * expected.float().norm()
+        if name != "no-norms" and not close:
             raise AssertionError(f"{name} differs from the stock model")
-    turns = [
-        [wall_time(call, ids.device, 0.1, 3) for call in calls.values()] for _ in range(rounds)
-    ]
+    turns = [[measure(call) for call in calls.values()] for _ in range(rounds)]
     return {name: min(turn[i] for turn in turns) / 1e3 for i, name in enumerate(calls)}
+
+
+def compile_times(name: str, model: nn.Module, ids: Tensor) -> tuple[float, float]:
+    """Seconds for the first call with empty caches, and then with only those on disk."""
+
+    def first_call() -> float:
+        torch.compiler.reset()
+        clear_caches()
+        call = prefill(ids, None, variant(name, model))
+        start = time.perf_counter()
+        call().sum().item()
+        return time.perf_counter() - start
+
+    with fresh_cache():
+        return first_call(), first_call()
+
+
+def benchmark(name: str, given: argparse.Namespace) -> None:
+    family, sizes, layers, shape = MODELS[name]
+    layers, device = given.layers or layers, given.device
+    config = transformers.AutoConfig.for_model(
+        family, num_hidden_layers=layers, vocab_size=VOCABULARY, **sizes
+    )
+    with device:
+        model = transformers.AutoModel.from_config(config, dtype=getattr(torch, given.dtype)).eval()
+    shape = (
+        (given.batch or 1, given.tokens) if given.tokens else (given.batch or shape[0], shape[1])
+    )
+    ids = torch.randint(VOCABULARY, shape, device=device)
+    prompt = torch.randint(VOCABULARY, (given.batch or 1, CONTEXT), device=device)
+    in_a_loop = partial(wall_time, device=device, seconds=0.1, rounds=3)
+    captured = (lambda call: replay_time([call], 4)) if device.type == "cuda" else in_a_loop
+    jobs: dict[str, tuple[Callable[[Any], Call], Callable[[Call], float], Any]] = {
+        "prefill": (partial(prefill, ids, None), in_a_loop, shape),
+        "padded": (partial(prefill, ids, right_padding(ids)), in_a_loop, shape),
+        "decode": (partial(decode, model, prompt), captured, (len(prompt), 1)),
+    }
+
+    for job, (prepare, measure, (batch, tokens)) in jobs.items():
+        if job not in given.jobs or (job == "decode" and family == "bert"):
+            continue
+        torch.compiler.reset()
+        models = {key: variant(key, model) for key in given.variants}
+        calls = {key: prepare(twin) for key, twin in models.items() if twin is not None}
+        times = compare(calls, prepare(model)(), measure, given.rounds)
+        print(f"\n{name}, {layers} layers, {job}, {batch} x {tokens}")
+        for key, milliseconds in times.items():
+            print(
+                f"  {key:10} {milliseconds:9.3f} {next(iter(times.values())) / milliseconds:6.2f}x"
+            )
+
+    if "compilation" in given.jobs:
+        compile_times("compile", model, ids)  # pays for what a process does only once
+        print(f"\n{name}, {layers} layers, seconds to compile the prefill")
+        for key in filter(COMPILED.__contains__, given.variants):
+            print("  {:10} cold {:6.2f}  warm {:6.2f}".format(key, *compile_times(key, model, ids)))
 
 
 @torch.no_grad()
 def main() -> None:
+    jobs = ["prefill", "padded", "decode", "compilation"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs[:3])
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS)[:4])
     parser.add_argument("--device", type=torch.device, default=harness.default_device())
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--layers", type=int, help="instead of each model's own number")
-    parser.add_argument("--tokens", type=int, help="prefill one sequence of this length")
+    parser.add_argument("--tokens", type=int, help="prefill sequences of this length")
+    parser.add_argument("--batch", type=int, help="by default 1 for decode, and with --tokens")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--inductor", action="store_true", help="also with and without the pass")
     given = parser.parse_args()
-    print(f"{harness.describe(given.device)}; bfloat16, milliseconds per forward pass")
+    print(f"{harness.describe(given.device)}; {given.dtype}, milliseconds per forward pass")
     for name in given.models:
-        family, sizes, layers, prefill = MODELS[name]
-        config = transformers.AutoConfig.for_model(
-            family, num_hidden_layers=given.layers or layers, vocab_size=1000, **sizes
-        )
-        with given.device:
-            model = transformers.AutoModel.from_config(
-                config, dtype=torch.bfloat16, attn_implementation="unmasked"
-            ).eval()
-        models = variants(model, given.device, given.inductor)
-        for shape in ((1, given.tokens) if given.tokens else prefill, (1, 1)):
-            times = compare(models, torch.randint(1000, shape, device=given.device), given.rounds)
-            gap = times["stock"] - times["no norms"]
-            clear = gap > 0.03 * times["stock"]  # of the noise
-            print(f"\n{name}, {shape[0]} x {shape[1]}")
-            for variant, time in times.items():
-                won = f"{(times['stock'] - time) / gap:5.0%} of the norms' time" if clear else ""
-                print(f"  {variant:16} {time:9.3f} {times['stock'] / time:6.2f}x {won}")
+        benchmark(name, given)
     for name, reason in MISSING_PEERS.items():
         print(f"Not run: {name} ({reason})")
 
