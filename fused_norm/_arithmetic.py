@@ -139,7 +139,7 @@ def scales(rows: Tensor, dtype: torch.dtype, group_size: int | None) -> Tensor:
     return (magnitudes / code_range(dtype)[1]).clamp(min=least)
 
 
-def codes(quotients: Tensor, dtype: torch.dtype) -> Tensor:
+def quantize(quotients: Tensor, dtype: torch.dtype) -> Tensor:
     """The nearest values of `dtype`, saturating."""
     if not dtype.is_floating_point:
         quotients = quotients.round().masked_fill(quotients.isnan(), 0)

@@ -71,7 +71,7 @@ def _norm(call: NormArguments) -> list[Tensor]:
 
 def _quantized(y: Tensor, call: NormArguments, dtype: torch.dtype) -> list[Tensor]:
     if call.code_scale is not None:
-        return [_arithmetic.codes(y / call.code_scale, dtype)]
+        return [_arithmetic.quantize(y / call.code_scale, dtype)]
     rank = normalized_rank(call)
     rows = y.flatten(-rank)
     scales = _arithmetic.scales(rows, dtype, call.group_size).float()
@@ -79,7 +79,7 @@ def _quantized(y: Tensor, call: NormArguments, dtype: torch.dtype) -> list[Tenso
     scales = scales.reshape(*y.shape[:-rank], *[1] * (rank - 1), -1)
     if call.group_size and call.column_major_scales:
         scales = scales.movedim(-1, 0).contiguous().movedim(0, -1)  # for views that follow
-    return [_arithmetic.codes(quotients.reshape(y.shape), dtype), scales]
+    return [_arithmetic.quantize(quotients.reshape(y.shape), dtype), scales]
 
 
 def _writing_norm(

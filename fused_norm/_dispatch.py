@@ -16,7 +16,7 @@ from fused_norm._operators import NormArguments as NormArguments
 
 
 class Quantize(NamedTuple):
-    """Turns a norm's result into `(codes, scale)`, with value ≈ codes × scale.
+    """Turns a norm's result into `(quantized, scale)`, whose product is about that result.
 
     `dtype` is float8_e4m3fn, float8_e5m2 or int8. Without a float32 `scale`, one is computed for
     each row, or for each `group_size` columns.

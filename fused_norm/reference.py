@@ -135,7 +135,7 @@ def wrong_codes(result: Expected, codes: Tensor, scale: Tensor) -> int:
         scale = scale.repeat_interleave(codes.shape[-1] // scale.shape[-1], -1)
     value = result.value / scale
     slack = result.slack / scale.abs() + 4 * torch.finfo(torch.float32).eps * value.abs()
-    low, high = (_arithmetic.codes(value + side * slack, codes.dtype).float() for side in (-1, 1))
+    low, high = (_arithmetic.quantize(value + s * slack, codes.dtype).float() for s in (-1, 1))
     actual = codes.float()
     right = ((low <= actual) & (actual <= high)) | (actual.isnan() & low.isnan())
     return int((~right).sum())

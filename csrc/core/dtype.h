@@ -9,7 +9,7 @@
 namespace fused_norm {
 
 // kByte is that of masks, and of operands whose address stands for an index. Those after it are
-// the dtypes of codes.
+// the dtypes of quantised values.
 enum class DType : uint8_t {
   kFloat16,
   kBFloat16,
@@ -21,7 +21,7 @@ enum class DType : uint8_t {
   kInt8
 };
 
-constexpr bool holds_codes(DType dtype) {
+constexpr bool is_quantized(DType dtype) {
   return dtype > DType::kByte;
 }
 

@@ -21,7 +21,7 @@ struct Gemm {
   int m = 0;
   int n = 0;
   int k = 0;
-  // Logits are scale * product + bias_scale * bias.
+  // Logits are scale * accumulator + bias_scale * bias.
   float scale = 1;
   float bias_scale = 1;
   bool log = false;

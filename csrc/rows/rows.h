@@ -39,51 +39,55 @@ constexpr uint32_t bits_of(Feature... feature) {
 }
 
 // A common use of an operation: the features in `known` have the values in `set`. A kernel
-// compiled for a form has no branches on them.
-struct Form {
+// compiled for a specialisation has no branches on them.
+struct Specialization {
   uint32_t known = 0;
   uint32_t set = 0;
 
   template <class... Feature>
-  constexpr Form with(Feature... feature) const {
+  constexpr Specialization with(Feature... feature) const {
     return {known, set | bits_of(feature...)};
   }
   template <class... Feature>
-  constexpr Form without(Feature... feature) const {
+  constexpr Specialization without(Feature... feature) const {
     return {known | bits_of(feature...), set & ~bits_of(feature...)};
   }
   // Leaves these to run time.
   template <class... Feature>
-  constexpr Form open(Feature... feature) const {
+  constexpr Specialization open(Feature... feature) const {
     return {known & ~bits_of(feature...), set & ~bits_of(feature...)};
   }
-  constexpr bool operator==(const Form&) const = default;
+  constexpr bool operator==(const Specialization&) const = default;
   constexpr bool matches(Features features) const { return (features.bits & known) == set; }
   FN_HOST_DEVICE constexpr Features fold(Features features) const {
     return {(features.bits & ~known) | set};
   }
 };
 
-// How closely the compiled forms fit a call. A branch on an option costs a launch of a microsecond
-// several percent and a long one next to nothing, while each form costs every build a second.
+// How closely the compiled specialisations fit a call. A branch on an option costs a launch of a
+// microsecond several percent and a long one next to nothing, while each specialisation costs every
+// build a second.
 enum class Detail : uint8_t { kNone, kCoarse, kFine, kExact };
 
-// An operation lists its forms in `kForms`, and last the one that fits anything. Its
-// `relax(form, detail)` gives the form that stands for one of them at less than exact detail.
+// An operation lists its specialisations in `kSpecializations`, and last the one that fits
+// anything. Its `relax(spec, detail)` gives the one that stands for `spec` at less than exact
+// detail.
 template <class Op>
-inline constexpr int kGeneralForm = sizeof(Op::kForms) / sizeof(Form) - 1;
+inline constexpr int kGeneralIndex = sizeof(Op::kSpecializations) / sizeof(Specialization) - 1;
 
 template <class Op>
-constexpr Form compiled_form(int index, Detail detail) {
-  if (detail == Detail::kNone || index == kGeneralForm<Op>) return Op::kForms[kGeneralForm<Op>];
-  return detail == Detail::kExact ? Op::kForms[index] : Op::relax(Op::kForms[index], detail);
+constexpr Specialization compiled_specialization(int index, Detail detail) {
+  if (detail == Detail::kNone || index == kGeneralIndex<Op>)
+    return Op::kSpecializations[kGeneralIndex<Op>];
+  return detail == Detail::kExact ? Op::kSpecializations[index]
+                                  : Op::relax(Op::kSpecializations[index], detail);
 }
 
 template <class Op>
-constexpr bool has_special_form(Features features, Detail detail) {
-  for (int index = 0; index < kGeneralForm<Op>; ++index) {
-    const Form form = compiled_form<Op>(index, detail);
-    if (form != Op::kForms[kGeneralForm<Op>] && form.matches(features)) return true;
+constexpr bool is_specialized(Features features, Detail detail) {
+  for (int index = 0; index < kGeneralIndex<Op>; ++index) {
+    const Specialization spec = compiled_specialization<Op>(index, detail);
+    if (spec != Op::kSpecializations[kGeneralIndex<Op>] && spec.matches(features)) return true;
   }
   return false;
 }

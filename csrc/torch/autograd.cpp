@@ -17,7 +17,7 @@ at::Tensor no_backward(const at::Tensor& gradient, std::string_view function) {
   TORCH_CHECK(gradient.is_meta(), function,
               ": fused_norm is for inference and has no backward pass. Use PyTorch's own operator "
               "where gradients are needed, or torch.no_grad() where they are not");
-  return gradient.new_empty({}, at::kFloat);  // `gradient` may be that of codes
+  return gradient.new_empty({}, at::kFloat);  // `gradient` may be that of quantised values
 }
 
 struct FusedNormForwardOnly : torch::autograd::Function<FusedNormForwardOnly> {

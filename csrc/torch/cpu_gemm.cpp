@@ -63,7 +63,7 @@ bool takes_pairs(const at::Tensor& a, const at::Tensor& b) {
 }
 
 // Packing b would take longer than multiplying it by few rows. If b is stored as a weight is, the
-// transposed product reads it where it lies, and packs a instead.
+// transposed GEMM reads it where it lies, and packs a instead.
 bool takes_transposes(const at::Tensor& a, const at::Tensor& b) {
   const bool multiplied_as_it_is = takes_pairs(a, b) || b.scalar_type() == at::kFloat;
   return multiplied_as_it_is && b.stride(-2) == 1 && b.stride(-1) == b.size(-2) &&

@@ -1,4 +1,4 @@
-// Products with a float32 result on the CPU, where ATen's own would round it to the operands'
+// GEMMs with a float32 result on the CPU, where ATen's own would round it to the operands'
 // dtype.
 #pragma once
 

@@ -61,8 +61,8 @@ RowProblem problem_of(const Rows& rows) {
   RowProblem problem = describe_problem(rows, Op::kStreamedInputs, Op::kParameters);
   Features features = rows.features;
   features.set(kWideParameters, problem.wide_parameters && problem.access < Access::kMixed);
-  problem.general = !has_special_form<Op>(features, Detail::kFine);
-  problem.uncommon = !has_special_form<Op>(features, Detail::kCoarse);
+  problem.general = !is_specialized<Op>(features, Detail::kFine);
+  problem.uncommon = !is_specialized<Op>(features, Detail::kCoarse);
   if constexpr (Op::kOutputs > 0) {
     problem.dense_outputs = count_dense_outputs(rows, Op::kResult, Op::kOutputs);
     problem.result_across = runs_across(rows, Op::kResult);
@@ -89,7 +89,7 @@ void run_on_cuda(const Op& op, c10::Device device) {
     const CurrentStream stream(device);
     const RowPlan& plan = control.last.emplace(plan_rows(problem, stream.facts(), request));
     Op launched = op;
-    // The other Ios read each operand's dtype, and may so use a special form.
+    // The other Ios read each operand's dtype, and may so use a specialisation.
     launched.rows.features.set(kWideParameters,
                                problem.wide_parameters && plan.access < Access::kMixed);
     cuda::launch_rows(cuda::row_kernel_for<Op>(plan, launched.rows), plan, &launched, op.rows.count,

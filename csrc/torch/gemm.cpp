@@ -24,8 +24,8 @@ constexpr int64_t kAlignedElements = 8;
 constexpr int64_t kMaxCopiedBytes = 32 << 20;
 constexpr size_t kMaxCopiedForBlas = 8 << 20;  // beside a workspace
 
-bool has_half_operands(const GemmOperands& product) {
-  return product.a.scalar_type() == product.b.scalar_type() && product.a.element_size() == 2;
+bool has_half_operands(const GemmOperands& job) {
+  return job.a.scalar_type() == job.b.scalar_type() && job.a.element_size() == 2;
 }
 
 at::Tensor new_aligned(at::IntArrayRef shape, at::ScalarType dtype, const at::Tensor& like) {
@@ -153,39 +153,38 @@ bool is_addressable(const at::Tensor& tensor, int64_t dim) {
   return aligned;
 }
 
-at::ScalarType logits_dtype(const GemmOperands& product) {
+at::ScalarType logits_dtype(const GemmOperands& job) {
   const auto wide = [](const at::Tensor& t) {
     return t.defined() && t.scalar_type() == at::kDouble;
   };
-  return wide(product.a) || wide(product.b) || wide(product.options.bias) ||
-                 wide(product.outputs.result)
+  return wide(job.a) || wide(job.b) || wide(job.options.bias) || wide(job.outputs.result)
              ? at::kDouble
              : at::kFloat;
 }
 
-bool runs_in_panels(const GemmOperands& product) {
-  const auto& [a, b, options, outputs] = product;
-  if (!a.is_cpu() || logits_dtype(product) != at::kFloat || a.size(-1) == 0) return false;
+bool runs_in_panels(const GemmOperands& job) {
+  const auto& [a, b, options, outputs] = job;
+  if (!a.is_cpu() || logits_dtype(job) != at::kFloat || a.size(-1) == 0) return false;
   // For one row, ATen reads a contiguous float32 b in order, and panels would go across it.
   return a.size(-2) > 1 || a.scalar_type() != at::kFloat || b.scalar_type() != at::kFloat ||
          !b.is_contiguous();
 }
 
-bool widens_operands(const GemmOperands& product) {
-  const at::ScalarType dtype = logits_dtype(product);
-  if (product.a.scalar_type() == dtype && product.b.scalar_type() == dtype) return false;
-  if (runs_in_panels(product)) return false;
-  return !has_half_operands(product) || dtype == at::kDouble ||
-         (product.a.scalar_type() == at::kBFloat16 && !facts_of(product.a.device()).bfloat16_gemm);
+bool widens_operands(const GemmOperands& job) {
+  const at::ScalarType dtype = logits_dtype(job);
+  if (job.a.scalar_type() == dtype && job.b.scalar_type() == dtype) return false;
+  if (runs_in_panels(job)) return false;
+  return !has_half_operands(job) || dtype == at::kDouble ||
+         (job.a.scalar_type() == at::kBFloat16 && !facts_of(job.a.device()).bfloat16_gemm);
 }
 
-GemmPlan plan_for(const GemmOperands& product, int64_t batch) {
-  const auto& [a, b, options, outputs] = product;
+GemmPlan plan_for(const GemmOperands& job, int64_t batch) {
+  const auto& [a, b, options, outputs] = job;
   const DeviceFacts device = facts_of(a.device());
   GemmProblem problem{batch, a.size(-2), b.size(-1), a.size(-1)};
   problem.log_prob = !outputs.result.defined();
   problem.half_result = !problem.log_prob && outputs.result.element_size() == 2;
-  if (device.wgmma && has_half_operands(product) && logits_dtype(product) == at::kFloat) {
+  if (device.wgmma && has_half_operands(job) && logits_dtype(job) == at::kFloat) {
     const int64_t copied = bytes_to_copy(a) + bytes_to_copy(b);
     problem.copied = copied > 0;
     problem.fusable = copied <= kMaxCopiedBytes * (problem.log_prob ? 1 : 8);
@@ -195,15 +194,15 @@ GemmPlan plan_for(const GemmOperands& product, int64_t batch) {
   return control.last_gemm.emplace(plan_gemm(problem, device, control.gemm_request));
 }
 
-void multiply_into(const at::Tensor& logits, const GemmOperands& product) {
+void multiply_into(const at::Tensor& logits, const GemmOperands& job) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::ScalarType dtype = logits.scalar_type();
-  if (runs_in_panels(product)) {
-    return multiply_on_cpu(logits, without_repeats(product.a), product.b);
+  if (runs_in_panels(job)) {
+    return multiply_on_cpu(logits, without_repeats(job.a), job.b);
   }
-  const bool widens = widens_operands(product);
-  at::Tensor a = widens ? without_repeats(product.a).to(dtype) : product.a;
-  at::Tensor b = widens ? without_repeats(product.b).to(dtype) : product.b;
+  const bool widens = widens_operands(job);
+  at::Tensor a = widens ? without_repeats(job.a).to(dtype) : job.a;
+  at::Tensor b = widens ? without_repeats(job.b).to(dtype) : job.b;
   const int64_t m = a.size(-2);
   const int64_t n = b.size(-1);
   const int64_t k = a.size(-1);
@@ -214,12 +213,11 @@ void multiply_into(const at::Tensor& logits, const GemmOperands& product) {
     logits.zero_();
   } else if (on_tensor_cores && splits_columns(logits, b)) {
     const auto multiply_columns = [&](const at::Tensor& target, int64_t first) {
-      multiply_into(target,
-                    {a, b.narrow(-1, first, target.size(-1)), product.options, product.outputs});
+      multiply_into(target, {a, b.narrow(-1, first, target.size(-1)), job.options, job.outputs});
     };
     multiply_columns(logits.narrow(-1, 0, n - n % kAlignedElements), 0);
     at::Tensor last = logits.narrow(-1, n - kAlignedElements, kAlignedElements);
-    const at::Tensor aligned = new_workspace(last.sizes(), product);
+    const at::Tensor aligned = new_workspace(last.sizes(), job);
     multiply_columns(aligned, n - kAlignedElements);
     last.copy_(aligned);
   } else {
@@ -235,16 +233,15 @@ void multiply_into(const at::Tensor& logits, const GemmOperands& product) {
   }
 }
 
-at::Tensor new_workspace(at::IntArrayRef shape, const GemmOperands& product) {
-  // The CPU's batched product would copy a result with gaps between its rows.
-  if (product.a.is_cpu())
-    return new_output(c10::fromIntArrayRefSlow(shape), logits_dtype(product), product.a);
-  return new_aligned(shape, logits_dtype(product), product.a);
+at::Tensor new_workspace(at::IntArrayRef shape, const GemmOperands& job) {
+  // The CPU's batched GEMM would copy a result with gaps between its rows.
+  if (job.a.is_cpu()) return new_output(c10::fromIntArrayRefSlow(shape), logits_dtype(job), job.a);
+  return new_aligned(shape, logits_dtype(job), job.a);
 }
 
-void run_fused(GemmOperands product, const GemmPlan& plan, Gemm gemm) {
+void run_fused(GemmOperands job, const GemmPlan& plan, Gemm gemm) {
 #ifdef FN_WITH_CUDA
-  auto& [a, b, options, outputs] = product;
+  auto& [a, b, options, outputs] = job;
   const CurrentStream stream(a.device());
   a = addressable(a);
   b = addressable(b);

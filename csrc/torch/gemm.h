@@ -1,4 +1,4 @@
-// What gemm_softmax and linear_log_prob share: planning a product, and the two ways to compute it.
+// What gemm_softmax and linear_log_prob share: planning a GEMM, and the two ways to compute it.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -24,25 +24,25 @@ struct GemmOperands {
 };
 
 // The dtype in which a @ b is accumulated: float32 or float64.
-at::ScalarType logits_dtype(const GemmOperands& product);
+at::ScalarType logits_dtype(const GemmOperands& job);
 
 // Whether `multiply_into` uses multiply_on_cpu, which may copy a but never b.
-bool runs_in_panels(const GemmOperands& product);
+bool runs_in_panels(const GemmOperands& job);
 
 // Whether `multiply_into` first converts a and b to logits_dtype.
-bool widens_operands(const GemmOperands& product);
+bool widens_operands(const GemmOperands& job);
 
-// `batch` counts the matrices. Without a result in `product`, the plan is for linear_log_prob.
-GemmPlan plan_for(const GemmOperands& product, int64_t batch);
+// `batch` counts the matrices. Without a result in `job`, the plan is for linear_log_prob.
+GemmPlan plan_for(const GemmOperands& job, int64_t batch);
 
 // logits = a @ b, through ATen, with no rounding to half precision.
-void multiply_into(const at::Tensor& logits, const GemmOperands& product);
+void multiply_into(const at::Tensor& logits, const GemmOperands& job);
 
 // Room for logits of this shape, with rows aligned as cuBLAS's fastest kernels need.
-at::Tensor new_workspace(at::IntArrayRef shape, const GemmOperands& product);
+at::Tensor new_workspace(at::IntArrayRef shape, const GemmOperands& job);
 
 // Runs a plan that needs no workspace. `gemm` holds what is particular to linear_log_prob.
-void run_fused(GemmOperands product, const GemmPlan& plan, Gemm gemm);
+void run_fused(GemmOperands job, const GemmPlan& plan, Gemm gemm);
 
 void run_merge(const LogProbMerge& merge, c10::Device device);
 

@@ -47,62 +47,61 @@ void for_each_rowwise(GemmOperands& p, Change change) {
 }
 
 // Gives every tensor the result's rank and, but for b, its rows. Nothing is copied.
-void expand(GemmOperands& product) {
-  at::DimVector shape(product.outputs.result.sizes());
-  for_each_rowwise(product, [&](at::Tensor& tensor) {
+void expand(GemmOperands& job) {
+  at::DimVector shape(job.outputs.result.sizes());
+  for_each_rowwise(job, [&](at::Tensor& tensor) {
     shape.back() = tensor.dim() == 0 ? 1 : tensor.size(-1);
     tensor = tensor.expand(shape);
   });
-  std::copy(product.b.sizes().end() - 2, product.b.sizes().end(), shape.end() - 2);
-  product.b = product.b.expand(shape);
+  std::copy(job.b.sizes().end() - 2, job.b.sizes().end(), shape.end() - 2);
+  job.b = job.b.expand(shape);
 }
 
 // Matrices that share b become one, as a linear layer's batch does.
-void fold_batch(GemmOperands& product) {
+void fold_batch(GemmOperands& job) {
   const auto shares_b = [&] {
-    return product.outputs.result.dim() > 2 &&
-           (product.b.dim() == 2 || product.b.size(-3) == 1 || product.b.stride(-3) == 0);
+    return job.outputs.result.dim() > 2 &&
+           (job.b.dim() == 2 || job.b.size(-3) == 1 || job.b.stride(-3) == 0);
   };
-  if (product.options.is_causal || !shares_b()) return;
-  expand(product);
+  if (job.options.is_causal || !shares_b()) return;
+  expand(job);
   while (shares_b()) {
     bool viewable = true;
-    for_each_rowwise(product, [&](const at::Tensor& t) {
+    for_each_rowwise(job, [&](const at::Tensor& t) {
       viewable &= t.size(-3) == 1 || t.size(-2) == 1 || t.stride(-3) == t.stride(-2) * t.size(-2);
     });
     if (!viewable) return;
-    for_each_rowwise(product, [](at::Tensor& tensor) { tensor = tensor.flatten(-3, -2); });
-    product.b = product.b.select(-3, 0);
+    for_each_rowwise(job, [](at::Tensor& tensor) { tensor = tensor.flatten(-3, -2); });
+    job.b = job.b.select(-3, 0);
   }
 }
 
-int64_t count_matrices(const GemmOperands& product) {
-  const at::IntArrayRef shape = product.outputs.result.sizes();
+int64_t count_matrices(const GemmOperands& job) {
+  const at::IntArrayRef shape = job.outputs.result.sizes();
   return c10::multiply_integers(shape.begin(), shape.end() - 2);
 }
 
-// Splits a product until a piece fits the budget, and passes each through memory.
+// Splits a GEMM until a piece fits the budget, and passes each through memory.
 class WorkspaceRun {
  public:
   explicit WorkspaceRun(int64_t budget) : budget_(budget) {}
 
-  void run(const GemmOperands& product, int64_t first_query = 0) const {
-    const at::IntArrayRef shape = product.outputs.result.sizes();
+  void run(const GemmOperands& job, int64_t first_query = 0) const {
+    const at::IntArrayRef shape = job.outputs.result.sizes();
     const auto rows_dim = static_cast<int64_t>(shape.size()) - 2;
     int64_t dim = 0;
     while (dim < rows_dim && shape[dim] == 1) ++dim;
     const bool batched = dim < rows_dim;
-    const int64_t limit = batched && product.a.is_cpu()
+    const int64_t limit = batched && job.a.is_cpu()
                               ? std::min(budget_, kCpuBatchBytes * at::get_num_threads())
                               : budget_;
-    int64_t step =
-        std::max<int64_t>(1, limit / ceil_div(bytes_needed(product, batched), shape[dim]));
-    if (step >= shape[dim]) return run_piece(product, first_query);
+    int64_t step = std::max<int64_t>(1, limit / ceil_div(bytes_needed(job, batched), shape[dim]));
+    if (step >= shape[dim]) return run_piece(job, first_query);
 
     // Even pieces, in whole tiles of rows where that leaves any.
     const int64_t tile = !batched && step > 128 ? 128 : 1;
     step = ceil_div(ceil_div(shape[dim], ceil_div(shape[dim], step / tile * tile)), tile) * tile;
-    GemmOperands whole = product;
+    GemmOperands whole = job;
     expand(whole);
     for (int64_t first = 0; first < shape[dim]; first += step) {
       GemmOperands piece = whole;
@@ -116,45 +115,45 @@ class WorkspaceRun {
   }
 
  private:
-  static bool in_result(const GemmOperands& product) {
-    return product.outputs.result.scalar_type() == logits_dtype(product);
+  static bool in_result(const GemmOperands& job) {
+    return job.outputs.result.scalar_type() == logits_dtype(job);
   }
 
-  // The logits, and copies that the product may make of a and of a batch's b.
-  static int64_t bytes_needed(const GemmOperands& product, bool batched) {
-    const int64_t m = product.a.size(-2);
-    const int64_t k = product.a.size(-1);
-    const int64_t n = product.b.size(-1);
-    const bool panels = runs_in_panels(product);
-    const bool copies_a = panels || widens_operands(product) || product.outputs.result.dim() > 3;
+  // The logits, and copies that the GEMM may make of a and of a batch's b.
+  static int64_t bytes_needed(const GemmOperands& job, bool batched) {
+    const int64_t m = job.a.size(-2);
+    const int64_t k = job.a.size(-1);
+    const int64_t n = job.b.size(-1);
+    const bool panels = runs_in_panels(job);
+    const bool copies_a = panels || widens_operands(job) || job.outputs.result.dim() > 3;
     const bool copies_b = copies_a && batched && !panels;
     const int64_t elements = m * (n + 7) + (copies_a ? m * k : 0) + (copies_b ? k * n : 0);
-    return count_matrices(product) * elements *
-           static_cast<int64_t>(c10::elementSize(logits_dtype(product)));
+    return count_matrices(job) * elements *
+           static_cast<int64_t>(c10::elementSize(logits_dtype(job)));
   }
 
-  static void run_piece(const GemmOperands& product, int64_t first_query) {
-    const at::Tensor& result = product.outputs.result;
-    const at::Tensor logits = in_result(product) ? result : new_workspace(result.sizes(), product);
-    multiply_into(logits, product);
-    run_softmax(logits, logits.dim() - 1, product.options, product.outputs, first_query);
+  static void run_piece(const GemmOperands& job, int64_t first_query) {
+    const at::Tensor& result = job.outputs.result;
+    const at::Tensor logits = in_result(job) ? result : new_workspace(result.sizes(), job);
+    multiply_into(logits, job);
+    run_softmax(logits, logits.dim() - 1, job.options, job.outputs, first_query);
   }
 
   int64_t budget_;
 };
 
-void compute(GemmOperands product) {
-  if (product.a.dim() == 1) {
-    for_each_rowwise(product, [](at::Tensor& tensor) {
+void compute(GemmOperands job) {
+  if (job.a.dim() == 1) {
+    for_each_rowwise(job, [](at::Tensor& tensor) {
       if (tensor.dim() > 0) tensor = tensor.unsqueeze(-2);
     });
   }
-  fold_batch(product);
-  const GemmPlan plan = plan_for(product, count_matrices(product));
+  fold_batch(job);
+  const GemmPlan plan = plan_for(job, count_matrices(job));
   if (plan.kind == GemmKind::kWorkspace) {
-    WorkspaceRun(plan.workspace_bytes).run(product);
+    WorkspaceRun(plan.workspace_bytes).run(job);
   } else {
-    run_fused(std::move(product), plan, {});
+    run_fused(std::move(job), plan, {});
   }
 }
 

@@ -91,7 +91,7 @@ struct WritingNorm {
     const NormCall call = unbox(op, *stack);
     call.check();
     NormCall functional = call;
-    if (!call.code_dtype) functional.out_dtype = call.result_target().scalar_type();
+    if (!call.quantized_dtype) functional.out_dtype = call.result_target().scalar_type();
     functional.return_sum |= call.in_place;
     torch::jit::Stack inner;
     functional.for_each_argument(

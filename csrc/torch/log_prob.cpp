@@ -11,7 +11,7 @@
 namespace fused_norm {
 namespace {
 
-// Enough rows for a product at full speed; a small vocabulary leaves room for more.
+// Enough rows for a GEMM at full speed; a small vocabulary leaves room for more.
 constexpr int64_t kWorkspaceRows = 1024;
 constexpr int64_t kWorkspaceColumns = 256;  // a slice is a multiple of this
 // Bounds the partials of the fused kernel to a few megabytes.
@@ -66,24 +66,24 @@ void merge_partials(LogProbMerge merge, const at::Tensor& partials) {
   run_merge(merge, partials.device());
 }
 
-void reduce_in_kernel(const GemmOperands& product, const GemmPlan& plan, const at::Tensor& targets,
+void reduce_in_kernel(const GemmOperands& job, const GemmPlan& plan, const at::Tensor& targets,
                       const LogProbMerge& merge) {
   const at::Tensor partials = new_partials(plan.slices, targets);
   Gemm gemm;
-  gemm.bias_scale = static_cast<float>(product.options.scale);
+  gemm.bias_scale = static_cast<float>(job.options.scale);
   gemm.entropy = merge.entropies != nullptr;
   gemm.targets = merge.targets;
   gemm.partials = static_cast<Partial*>(partials.mutable_data_ptr());
-  run_fused(product, plan, gemm);
+  run_fused(job, plan, gemm);
   merge_partials(merge, partials);
 }
 
-void pass_through_workspace(const GemmOperands& product, int64_t budget, const at::Tensor& targets,
+void pass_through_workspace(const GemmOperands& job, int64_t budget, const at::Tensor& targets,
                             const LogProbMerge& merge) {
-  const auto& [a, b, options, outputs] = product;
-  const at::ScalarType dtype = logits_dtype(product);
+  const auto& [a, b, options, outputs] = job;
+  const at::ScalarType dtype = logits_dtype(job);
   const int64_t per_column =
-      (a.size(0) + (widens_operands(product) ? a.size(1) : 0)) * c10::elementSize(dtype);
+      (a.size(0) + (widens_operands(job) ? a.size(1) : 0)) * c10::elementSize(dtype);
   const int64_t columns =
       std::max<int64_t>(budget / per_column / kWorkspaceColumns, 1) * kWorkspaceColumns;
   const int64_t slices = ceil_div(b.size(1), columns);
@@ -95,7 +95,7 @@ void pass_through_workspace(const GemmOperands& product, int64_t budget, const a
 
   for (int64_t first = 0; first < b.size(1); first += columns) {
     const int64_t count = std::min(columns, b.size(1) - first);
-    const at::Tensor logits = new_workspace({a.size(0), count}, product);
+    const at::Tensor logits = new_workspace({a.size(0), count}, job);
     multiply_into(logits, {a, b.narrow(1, first, count), options});
     const at::Tensor slice_bias = bias.defined() ? bias.narrow(0, first, count) : bias;
     const at::Tensor slice_partials = slices > 1 ? partials.select(0, first / columns) : partials;
@@ -117,19 +117,19 @@ void pass_through_workspace(const GemmOperands& product, int64_t budget, const a
 void compute(const LogProbCall& call, const at::Tensor& targets, const Tensors& outputs) {
   const int64_t tokens = targets.size(0);
   const at::Tensor rows = call.input.reshape({tokens, call.input.size(-1)});
-  GemmOperands product{
+  GemmOperands job{
       rows.narrow(0, 0, std::min(tokens, kFusedRows)), call.weight.t(), {call.scale, call.bias}};
-  const GemmPlan plan = plan_for(product, 1);
+  const GemmPlan plan = plan_for(job, 1);
   const bool fused = plan.kind != GemmKind::kWorkspace;
   const int64_t padded = ceil_div(call.weight.size(0), kWorkspaceColumns) * kWorkspaceColumns;
-  const int64_t copied = runs_in_panels(product) || widens_operands(product) ? rows.size(1) : 0;
-  const int64_t per_row = (padded + copied) * c10::elementSize(logits_dtype(product));
+  const int64_t copied = runs_in_panels(job) || widens_operands(job) ? rows.size(1) : 0;
+  const int64_t per_row = (padded + copied) * c10::elementSize(logits_dtype(job));
   const int64_t most =
       fused ? kFusedRows : std::max(kWorkspaceRows, plan.workspace_bytes / per_row);
   const int64_t step = ceil_div(tokens, ceil_div(tokens, most));
   for (int64_t first = 0; first < tokens; first += step) {
     const int64_t count = std::min(step, tokens - first);
-    product.a = rows.narrow(0, first, count);
+    job.a = rows.narrow(0, first, count);
     const at::Tensor some = targets.narrow(0, first, count);
     const auto output = [&](size_t index) {
       return outputs[index].mutable_data_ptr<float>() + first;
@@ -141,8 +141,8 @@ void compute(const LogProbCall& call, const at::Tensor& targets, const Tensors& 
                              .tokens = count,
                              .vocabulary = call.weight.size(0),
                              .ignore_index = call.ignore_index - call.first_index};
-    fused ? reduce_in_kernel(product, plan, some, merge)
-          : pass_through_workspace(product, plan.workspace_bytes, some, merge);
+    fused ? reduce_in_kernel(job, plan, some, merge)
+          : pass_through_workspace(job, plan.workspace_bytes, some, merge);
   }
 }
 

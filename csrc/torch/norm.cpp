@@ -90,7 +90,7 @@ void launch(const NormCall& call, const Outputs& outputs) {
   op.weight_offset = Constant(call.weight_offset == 0 ? -0.0 : call.weight_offset);  // w + -0 is w
   op.biased_dtype = dtype_of(call.biased_dtype());
   op.sum_dtype = dtype_of(call.sum_dtype());
-  op.rounded_dtype = operands[call.code_dtype ? Op::kInput : Op::kResult].dtype;
+  op.rounded_dtype = operands[call.quantized_dtype ? Op::kInput : Op::kResult].dtype;
   Features& features = op.rows.features;
   features.set(Op::kCentered, call.centered);
   features.set(Op::kStrict, call.strict && (call.skip.defined() || call.input_bias.defined() ||
@@ -101,7 +101,7 @@ void launch(const NormCall& call, const Outputs& outputs) {
   if constexpr (std::is_same_v<Op, ServingNorm>) {
     operands[Op::kInputScale] = view_of(call.input_scale);
     operands[Op::kGate] = view_of(call.gate);
-    operands[Op::kScale] = view_of(outputs.scales.defined() ? outputs.scales : call.code_scale);
+    operands[Op::kScale] = view_of(outputs.scales.defined() ? outputs.scales : call.given_scale);
     op.scaled_dtype = dtype_of(call.scaled_dtype());
     features.set(Op::kGateFirst, call.gate_first);
     if (outputs.scales.defined()) {
@@ -133,7 +133,7 @@ void launch_in_two_steps(const NormCall& call, const Outputs& outputs) {
 void launch(const NormCall& call, const Outputs& outputs) {
   if (call.group_size && outputs.scales.size(-1) > 1 && !Norm::is_group_size(*call.group_size)) {
     launch_in_two_steps(call, outputs);
-  } else if (call.code_dtype || call.input_scale.defined() || call.gate.defined()) {
+  } else if (call.quantized_dtype || call.input_scale.defined() || call.gate.defined()) {
     launch<ServingNorm>(call, outputs);
   } else {
     launch<Norm>(call, outputs);
@@ -155,7 +155,7 @@ void launch_flattened(NormCall call, const Outputs& outputs) {
     flatten(tensor = tensor.expand(shape));
   });
   flatten(call.input);
-  flatten(call.code_scale);
+  flatten(call.given_scale);
   Outputs flat = outputs;
   for (at::Tensor* tensor : flat.all()) flatten(*tensor);
   launch(call, flat);

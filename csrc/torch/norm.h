@@ -31,8 +31,8 @@ struct NormCall {
   at::Tensor gate;
   bool gate_first = false;
   // The fields of Python's Quantize.
-  std::optional<at::ScalarType> code_dtype;
-  at::Tensor code_scale;
+  std::optional<at::ScalarType> quantized_dtype;
+  at::Tensor given_scale;
   std::optional<int64_t> group_size;
   // The functions always ask for this layout. Stored programs may rely on row-major scales.
   bool column_major_scales = false;
@@ -61,8 +61,8 @@ struct NormCall {
     visit("input_scale", input_scale);
     visit("gate", gate);
     visit("gate_first", gate_first);
-    visit("quantize.dtype", code_dtype);
-    visit("quantize.scale", code_scale);
+    visit("quantize.dtype", quantized_dtype);
+    visit("quantize.scale", given_scale);
     visit("quantize.group_size", group_size);
     visit("column_major_scales", column_major_scales);
   }
@@ -92,8 +92,8 @@ struct NormCall {
   // The product of the normalised dimensions.
   c10::SymInt width() const;
 
-  bool computes_scales() const { return code_dtype && !code_scale.defined(); }
-  bool overwrites_input() const { return in_place && !code_dtype && !out.defined(); }
+  bool computes_scales() const { return quantized_dtype && !given_scale.defined(); }
+  bool overwrites_input() const { return in_place && !quantized_dtype && !out.defined(); }
   // The caller's tensor that receives the result, if any.
   const at::Tensor& result_target() const { return overwrites_input() ? input : out; }
   // The caller's tensors that take the place of outputs.

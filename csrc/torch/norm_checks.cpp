@@ -34,29 +34,29 @@ void check_shapes(const NormCall& call, const Checks& checks) {
 }
 
 void check_result(const NormCall& call, const Checks& checks) {
-  if (!call.code_dtype) {
+  if (!call.quantized_dtype) {
     checks.floating({"out", call.out});
     checks.floating("out_dtype", call.result_dtype());
-    if (call.code_scale.defined() || call.group_size) {
+    if (call.given_scale.defined() || call.group_size) {
       checks.fail("quantize.dtype is None; it must be float8_e4m3fn, float8_e5m2 or int8");
     }
-  } else if (!holds_codes(dtype_of(*call.code_dtype))) {
-    checks.fail("quantize.dtype is ", dtype_name(*call.code_dtype),
+  } else if (!is_quantized(dtype_of(*call.quantized_dtype))) {
+    checks.fail("quantize.dtype is ", dtype_name(*call.quantized_dtype),
                 "; it must be float8_e4m3fn, float8_e5m2 or int8");
   } else if (call.out_dtype) {
     checks.fail("out_dtype is ", dtype_name(*call.out_dtype), "; beside quantize it must be None");
   } else {
     checks.dense_on_device({"out", call.out});
   }
-  const auto wanted = call.code_dtype ? call.code_dtype : call.out_dtype;
+  const auto wanted = call.quantized_dtype ? call.quantized_dtype : call.out_dtype;
   if (call.out.defined() && wanted && call.out.scalar_type() != *wanted) {
     checks.fail("out has dtype ", dtype_name(call.out.scalar_type()), "; it must have ",
-                call.code_dtype ? "quantize.dtype, " : "out_dtype, ", dtype_name(*wanted));
+                call.quantized_dtype ? "quantize.dtype, " : "out_dtype, ", dtype_name(*wanted));
   }
 }
 
 void check_scales(const NormCall& call, const Checks& checks) {
-  const Argument scale{"quantize.scale", call.code_scale};
+  const Argument scale{"quantize.scale", call.given_scale};
   if (scale.tensor.defined()) {
     if (call.group_size) {
       checks.fail("quantize.group_size is ", *call.group_size,
@@ -82,7 +82,7 @@ void check_targets(const NormCall& call, const Checks& checks) {
   const Argument skip{"skip", call.skip};
   const std::initializer_list<Argument> others{
       {"weight", call.weight},           {"bias", call.bias}, {"input_bias", call.input_bias},
-      {"input_scale", call.input_scale}, {"gate", call.gate}, {"quantize.scale", call.code_scale}};
+      {"input_scale", call.input_scale}, {"gate", call.gate}, {"quantize.scale", call.given_scale}};
   const Argument out{"out", call.out};
   if (call.overwrites_input()) {
     checks.writable(input, {}, {skip});
@@ -110,7 +110,7 @@ at::ScalarType NormCall::sum_dtype() const {
 }
 
 at::ScalarType NormCall::result_dtype() const {
-  return code_dtype.value_or(out_dtype.value_or(input.scalar_type()));
+  return quantized_dtype.value_or(out_dtype.value_or(input.scalar_type()));
 }
 
 NormCall::Shape NormCall::statistics_shape() const {
@@ -144,7 +144,7 @@ void NormCall::check() const {
   if (gate_first && !gate.defined())
     checks.fail("gate_first is True; without a gate it must be False");
   check_shapes(*this, checks);
-  if (code_dtype) check_scales(*this, checks);
+  if (quantized_dtype) check_scales(*this, checks);
   check_targets(*this, checks);
 }
 

@@ -10,7 +10,7 @@
 
 namespace fused_norm {
 
-// What turns an input, or a product, into logits, and those into the result.
+// What turns an input, or a GEMM's result, into logits, and those into the result.
 struct SoftmaxOptions {
   double scale = 1;
   at::Tensor bias;

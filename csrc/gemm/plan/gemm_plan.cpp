@@ -49,9 +49,9 @@ double workspace_time(const GemmProblem& p) {
   const auto k = static_cast<double>(p.k);
   // An n that is no multiple of 8 takes a slow kernel, or a second pass over `a`.
   const double ragged = p.n % 8 == 0 ? 0 : 5 + 1e-3 * k + memory_time({p.batch, p.m, 8, p.k});
-  const double product = 2 * logits * k / (p.aligned ? 700e6 : 90e6);
+  const double multiply = 2 * logits * k / (p.aligned ? 700e6 : 90e6);
   const double beyond_l2 = std::max(logits - 6e6, 0.0);
-  return 3.8 + 1.1 * std::max(product, memory_time(p)) + ragged + logits * 2.1e-6 +
+  return 3.8 + 1.1 * std::max(multiply, memory_time(p)) + ragged + logits * 2.1e-6 +
          beyond_l2 * 1.2e-6;
 }
 
@@ -90,7 +90,7 @@ const SinglePassShape& best_deep_shape(const GemmProblem& problem, const DeviceF
   });
 }
 
-// Only a small product leaves multiprocessors idle, and then each block's k is what it waits for.
+// Only a small GEMM leaves multiprocessors idle, and then each block's k is what it waits for.
 double reduce_time(const GemmProblem& problem, const DeviceFacts& device) {
   const int64_t tiles = count_blocks(problem, 2) * ceil_div(problem.n, 256);
   if (tiles >= device.multiprocessors) return 0;
@@ -162,9 +162,9 @@ GemmKind choose_kind(const GemmProblem& problem, const DeviceFacts& device,
     return reduce_time(problem, device) <= workspace_time(problem) ? GemmKind::kReduce
                                                                    : GemmKind::kWorkspace;
   }
-  // One row would use a 64th of each product.
+  // One row would use a 64th of each WGMMA.
   if (problem.m == 1 && (problem.n > 256 || problem.copied)) return GemmKind::kWorkspace;
-  // The second product of so short a k costs less than the largest cluster.
+  // The second GEMM of so short a k costs less than the largest cluster.
   if (problem.k <= kBox && problem.n > max_single_pass_n(device) - 256 &&
       count_blocks(problem, 2) >= int64_t{2} * device.multiprocessors) {
     return GemmKind::kRecompute;
@@ -269,7 +269,7 @@ bool runs(const GemmPlan& plan, const GemmProblem& problem, const DeviceFacts& d
          plan.buffers <= kMaxBuffers &&
          (plan.kind != GemmKind::kRescale || can_rescale(problem, plan.workspace_bytes)) &&
          plan.m_blocks <= (plan.n_blocks == 1 ? 2 : 1) && plan.cluster() <= max_cluster(device) &&
-         // A stage is released only once the next one's product is under way.
+         // A stage is released only once the next one's WGMMA is under way.
          plan.stages >= 2 && plan.stages <= kMaxStages && plan.shared_bytes(k) <= kMaxSharedBytes;
 }
 

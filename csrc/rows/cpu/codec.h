@@ -183,30 +183,30 @@ FN_OUT_OF_LINE void scatter_bytes(std::byte* target, int64_t step, int count,
   for (int i = 0; i < count; ++i) target[i * step] = bytes[i];
 }
 
-// Writes a tile's first `count` values as codes that lie `step` bytes apart.
+// Quantises a tile's first `count` values, and writes them `step` bytes apart.
 template <class Real>
-FN_INLINE_ON_AVX512 void store_codes(std::byte* target, int64_t step, int count, DType dtype,
-                                     Tile<Real> tile) {
+FN_INLINE_ON_AVX512 void store_quantized(std::byte* target, int64_t step, int count, DType dtype,
+                                         Tile<Real> tile) {
   using Native [[gnu::vector_size(sizeof(Floats))]] = float;
   using Bytes [[gnu::vector_size(sizeof(Floats) / 4)]] = uint8_t;
   constexpr int kSize = Tile<Real>::size();
   constexpr int kVectors = kSize / Floats::size();
   Native values[kVectors];
-  Bytes codes[kVectors];
+  Bytes quantized[kVectors];
   Codec<Real, float>::store(reinterpret_cast<float*>(values), tile);
-  visit_codes(dtype, [&]<DType kDType>() {
+  visit_quantized(dtype, [&]<DType kDType>() {
 #pragma GCC unroll 2
     for (int i = 0; i < kVectors; ++i) {
-      codes[i] = __builtin_convertvector(encode<kDType, Words>(values[i]), Bytes);
+      quantized[i] = __builtin_convertvector(encode<kDType, Words>(values[i]), Bytes);
     }
   });
   if (step != 1 || count < kSize) {
     return scatter_bytes<Real>(target, step, count,
-                               std::bit_cast<std::array<std::byte, kSize>>(codes));
+                               std::bit_cast<std::array<std::byte, kSize>>(quantized));
   }
 #pragma GCC unroll 2
   for (int i = 0; i < kVectors; ++i)
-    std::memcpy(target + i * sizeof(Bytes), codes + i, sizeof(Bytes));
+    std::memcpy(target + i * sizeof(Bytes), quantized + i, sizeof(Bytes));
 }
 
 }  // namespace fused_norm::cpu::CPU_CAPABILITY

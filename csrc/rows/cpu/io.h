@@ -31,7 +31,8 @@ struct IoBase : StepwiseArithmetic<Derived> {
   using Tile = CPU_CAPABILITY::Tile<Real>;
   static constexpr int kSize = Tile::size();
   static constexpr bool kCompact = false;
-  static constexpr Form kForm{};          // what is known of the features at compile time
+  static constexpr Specialization
+      kSpecialization{};                  // what is known of the features at compile time
   static constexpr int kElementSize = 0;  // of every operand, if they have the same
 
   const Rows& rows;
@@ -45,7 +46,7 @@ struct IoBase : StepwiseArithmetic<Derived> {
   static Tile to_column_order(const Tile& tile) { return tile; }
   static Tile from_column_order(const Tile& tile) { return tile; }
 
-  bool has(int feature) const { return Derived::kForm.fold(features).has(feature); }
+  bool has(int feature) const { return Derived::kSpecialization.fold(features).has(feature); }
 
   // The processor overlaps loads by itself, so a request is only the operand's number.
   static int request(int slot) { return slot; }
@@ -75,10 +76,10 @@ struct IoBase : StepwiseArithmetic<Derived> {
     return x * Tile::blendv(Tile(1), e, x < Tile(0)) / (Tile(1) + e);
   }
 
-  void write_codes(int slot, const Tile& tile) const {
+  void write_quantized(int slot, const Tile& tile) const {
     const int64_t step = rows.column_step[slot];
-    store_codes<Real>(starts[slot] + first * step, step, count, rows.dtype(slot),
-                      Derived::to_column_order(tile));
+    store_quantized<Real>(starts[slot] + first * step, step, count, rows.dtype(slot),
+                          Derived::to_column_order(tile));
   }
 
   static int request_mask(int slot) { return slot; }
@@ -109,9 +110,9 @@ struct IoBase : StepwiseArithmetic<Derived> {
 };
 
 // Every operand is contiguous and of type T.
-template <class T, Form kKnown>
+template <class T, Specialization kKnown>
 struct UniformIo : IoBase<UniformIo<T, kKnown>, float> {
-  static constexpr Form kForm = kKnown;
+  static constexpr Specialization kSpecialization = kKnown;
   static constexpr int kElementSize = sizeof(T);
   static constexpr bool kPaired = std::is_same_v<T, at::BFloat16>;
   using Converter = std::conditional_t<kPaired, PairCodec, Codec<float, T>>;
@@ -162,8 +163,8 @@ struct CompactIo : AnyOperandIo<CompactIo<Real>, Real> {
 
   FN_OUT_OF_LINE Tile<Real> read(int slot) const { return Base::read(slot); }
   FN_OUT_OF_LINE void write(int slot, const Tile<Real>& tile) const { Base::write(slot, tile); }
-  FN_OUT_OF_LINE void write_codes(int slot, const Tile<Real>& tile) const {
-    Base::write_codes(slot, tile);
+  FN_OUT_OF_LINE void write_quantized(int slot, const Tile<Real>& tile) const {
+    Base::write_quantized(slot, tile);
   }
   FN_OUT_OF_LINE static Tile<Real> round(const Tile<Real>& tile, DType dtype) {
     return Base::round(tile, dtype);

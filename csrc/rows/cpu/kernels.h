@@ -20,7 +20,7 @@ inline constexpr int kCacheBytes = 1 << 20;
 // This thread's kCacheBytes, aligned to a cache line.
 std::byte* thread_cache();
 
-// A piece of a product's second factor. Packed, it is rows of kColumns words: a float each or, if
+// A piece of a GEMM's second operand. Packed, it is rows of kColumns words: a float each or, if
 // `paired`, the bfloat16 of an even k and of the next.
 struct Panel {
   static constexpr int64_t kColumns = 64;

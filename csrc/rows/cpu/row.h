@@ -10,7 +10,7 @@
 
 namespace fused_norm::cpu::CPU_CAPABILITY {
 
-template <class Op, class Io, Form kForm, bool kResident>
+template <class Op, class Io, Specialization kSpecialization, bool kResident>
 class Row {
  public:
   using Real = typename Io::Real;
@@ -135,7 +135,7 @@ class Row {
   // Each lane adds at most this many values in Real; the blocks' totals are added in double.
   static constexpr int64_t kBlock = 64 * Io::kSize;
 
-  Features features() const { return kForm.fold(op_.rows.features); }
+  Features features() const { return kSpecialization.fold(op_.rows.features); }
   Tile from_cache(const Io& io) const { return Tile::loadu(cache_ + io.first); }
   Tile values(const Io& io, const Tile& loaded) const {
     return op_.prepare(io, loaded, op_.request_rest(io)) * Tile(scale_) - Tile(pivot_);

@@ -13,31 +13,32 @@ inline constexpr bool kSpecializes = false;
 inline constexpr bool kSpecializes = true;
 #endif
 
-template <class Op, class Io, Form kForm, bool kResident>
+template <class Op, class Io, Specialization kSpecialization, bool kResident>
 FN_OUT_OF_LINE void run_as(const Op& shared_op, uint32_t begin, uint32_t end) {
   const Op op = shared_op;  // stores cannot alias a local, so its fields stay in registers
   auto* const values = reinterpret_cast<typename Io::Real*>(thread_cache());
   for (uint32_t index = begin; index < end; ++index) {
-    Row<Op, Io, kForm, kResident> row(op, index, values);
+    Row<Op, Io, kSpecialization, kResident> row(op, index, values);
     op.run(row);
   }
 }
 
-// In the first form, from the kNext-th on, that matches. The forms are exact, as a branch on an
-// option in each tile costs a CPU 10 to 25%.
+// In the first specialisation, from the kNext-th on, that matches. The specialisations are exact,
+// as a branch on an option in each tile costs a CPU 10 to 25%.
 template <class Op, class T, int kNext = 0>
-void run_in_form(const Op& op, uint32_t begin, uint32_t end) {
-  constexpr Form kForm = compiled_form<Op>(kNext, Detail::kExact);
-  if constexpr (kNext < kGeneralForm<Op>) {
-    if (!kForm.matches(op.rows.features)) return run_in_form<Op, T, kNext + 1>(op, begin, end);
+void run_specialized(const Op& op, uint32_t begin, uint32_t end) {
+  constexpr Specialization kSpecialization = compiled_specialization<Op>(kNext, Detail::kExact);
+  if constexpr (kNext < kGeneralIndex<Op>) {
+    if (!kSpecialization.matches(op.rows.features))
+      return run_specialized<Op, T, kNext + 1>(op, begin, end);
   }
-  run_as<Op, UniformIo<T, kForm>, kForm, true>(op, begin, end);
+  run_as<Op, UniformIo<T, kSpecialization>, kSpecialization, true>(op, begin, end);
 }
 
 // float64 and rows wider than the cache are rare, and get the kernels that are quickest to compile.
 template <class Op>
 [[gnu::flatten]] void run_rows(const Op& op, Access access, uint32_t begin, uint32_t end) {
-  constexpr Form kGeneral = Op::kForms[kGeneralForm<Op>];
+  constexpr Specialization kGeneral = Op::kSpecializations[kGeneralIndex<Op>];
   if (access == Access::kDouble)
     return run_as<Op, CompactIo<double>, kGeneral, false>(op, begin, end);
   if (op.rows.width * int64_t{sizeof(float)} > kCacheBytes)
@@ -45,7 +46,7 @@ template <class Op>
   if constexpr (kSpecializes) {
     if (access != Access::kMixed) {
       return visit<float>(op.rows.dtype(0),
-                          [&]<class T>(T) { run_in_form<Op, T>(op, begin, end); });
+                          [&]<class T>(T) { run_specialized<Op, T>(op, begin, end); });
     }
   }
   run_as<Op, FastestMixedIo, kGeneral, true>(op, begin, end);

@@ -11,23 +11,23 @@
 
 namespace fused_norm::cuda {
 
-// The kernel for the first form, from the kNext-th on, that is compiled and matches.
+// The kernel for the first specialisation, from the kNext-th on, that is compiled and matches.
 template <class Op, class Io, Variant kVariant, int kNext = 0>
-const void* entry_for_form(Features features) {
-  constexpr Form form = compiled_form<Op>(
-      kNext, kNext > 0 && kVariant.has_one_form() ? Detail::kNone : kVariant.detail());
-  constexpr bool kGeneral = form == Op::kForms[kGeneralForm<Op>];
+const void* specialized_entry(Features features) {
+  constexpr Specialization spec = compiled_specialization<Op>(
+      kNext, kNext > 0 && kVariant.has_one_specialization() ? Detail::kNone : kVariant.detail());
+  constexpr bool kGeneral = spec == Op::kSpecializations[kGeneralIndex<Op>];
   if constexpr (!kGeneral) {
-    if (!form.matches(features)) return entry_for_form<Op, Io, kVariant, kNext + 1>(features);
+    if (!spec.matches(features)) return specialized_entry<Op, Io, kVariant, kNext + 1>(features);
   }
-  if constexpr (kGeneral && !Io::kStages && !kVariant.has_general_form()) {
+  if constexpr (kGeneral && !Io::kStages && !kVariant.has_general_kernel()) {
     return nullptr;
   } else {
     constexpr Scope kScope = kVariant.compiled_scope(kGeneral);
     using Row = std::conditional_t<kVariant.streaming, StreamedRow<Op, Io, kScope>,
                                    ResidentRow<Op, Io, kScope>>;
     return reinterpret_cast<const void*>(
-        &row_kernel<Op, Row, form.known, form.set, kVariant.registers(kGeneral)>);
+        &row_kernel<Op, Row, spec.known, spec.set, kVariant.registers(kGeneral)>);
   }
 }
 
@@ -39,7 +39,7 @@ const void* entry_in_scope(Features features) {
   if constexpr (!kVariant.exists() || (Op::kOutputs == 0 && kScope == Scope::kAcross)) {
     return nullptr;
   } else {
-    return entry_for_form<Op, Io, kVariant>(features);
+    return specialized_entry<Op, Io, kVariant>(features);
   }
 }
 

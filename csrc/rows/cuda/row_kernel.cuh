@@ -270,7 +270,7 @@ __global__ void __maxnreg__(kRegisters)
   if constexpr (Row::kCompiles) {
     __shared__ typename Row::Team::Shared shared;
     typename Row::Team team(shared);
-    Row row(op, Form{kKnown, kSet}.fold(op.rows.features), team, tuning);
+    Row row(op, Specialization{kKnown, kSet}.fold(op.rows.features), team, tuning);
     op.run(row);
   }
 }

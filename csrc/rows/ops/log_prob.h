@@ -49,7 +49,7 @@ struct LogProb : BareRowOperation {
   static constexpr int kStreamedInputs = 1;
   static constexpr int kOutputs = 0;
   static constexpr int kEntropy = kMaxOperands;
-  static constexpr Form kForms[] = {{bits_of(kLogits), bits_of(kLogits)}};
+  static constexpr Specialization kSpecializations[] = {{bits_of(kLogits), bits_of(kLogits)}};
 
   Constant scale;
   int64_t first_column = 0;

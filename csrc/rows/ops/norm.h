@@ -24,7 +24,7 @@ struct NormFields {
     kGate,
     kMean = kFirstStatistic,
     kRstd,
-    kScale,  // of the codes in kResult; read unless an option has it computed
+    kScale,  // of the quantised values in kResult; read unless an option has it computed
   };
   enum Option : int {
     kCentered = kMaxOperands,  // LayerNorm, as opposed to RMSNorm
@@ -61,19 +61,21 @@ struct NormFields {
   Rows rows;
 };
 
-// input_scale, gate and codes are compiled apart, so that the plain norms pay nothing for them.
+// input_scale, gate and quantisation are compiled apart, so that the plain norms pay nothing for
+// them.
 template <bool kServing>
-struct NormForms;
+struct NormSpecializations;
 
 template <>
-struct NormForms<false> : NormFields {
+struct NormSpecializations<false> : NormFields {
   static constexpr bool kHeavy = false;
   // LayerNorm with weight and bias, and RMSNorm with weight: alone, after a default-mode add and
-  // after a strict one. The last form fits anything.
-  static constexpr Form kRms{~bits_of(kSum, kOffsetsWeight, kRoundsBeforeWeight),
-                             bits_of(kInput, kResult, kWeight)};
-  static constexpr Form kLayer{~bits_of(kSum), bits_of(kInput, kResult, kWeight, kBias, kCentered)};
-  static constexpr Form kForms[] = {
+  // after a strict one. The last specialisation fits anything.
+  static constexpr Specialization kRms{~bits_of(kSum, kOffsetsWeight, kRoundsBeforeWeight),
+                                       bits_of(kInput, kResult, kWeight)};
+  static constexpr Specialization kLayer{~bits_of(kSum),
+                                         bits_of(kInput, kResult, kWeight, kBias, kCentered)};
+  static constexpr Specialization kSpecializations[] = {
       kRms,
       kRms.with(kSkip),
       kRms.with(kSkip, kStrict),  //
@@ -82,30 +84,30 @@ struct NormForms<false> : NormFields {
       kLayer.with(kSkip, kStrict),  //
       {bits_of(kInput, kResult, kInputScale, kGate), bits_of(kInput, kResult)},
   };
-  static constexpr Form relax(Form form, Detail detail) {
-    if (detail == Detail::kCoarse) return form.open(kSkip, kStrict);
-    return Features{form.set}.has(kSkip) ? form.open(kStrict) : form;
+  static constexpr Specialization relax(Specialization spec, Detail detail) {
+    if (detail == Detail::kCoarse) return spec.open(kSkip, kStrict);
+    return Features{spec.set}.has(kSkip) ? spec.open(kStrict) : spec;
   }
 };
 
 template <>
-struct NormForms<true> : NormFields {
+struct NormSpecializations<true> : NormFields {
   static constexpr bool kHeavy = true;  // see RowProblem::heavy
   // Either norm quantised; gated RMSNorm; adaLN; anything.
-  static constexpr Form kRms = NormForms<false>::kRms;
-  static constexpr Form kLayer = NormForms<false>::kLayer;
-  static constexpr Form kForms[] = {
+  static constexpr Specialization kRms = NormSpecializations<false>::kRms;
+  static constexpr Specialization kLayer = NormSpecializations<false>::kLayer;
+  static constexpr Specialization kSpecializations[] = {
       kRms.with(kScale).open(kScalePerRow, kScalePerGroup, kSkip, kStrict),
       kLayer.with(kScale).open(kScalePerRow, kScalePerGroup, kSkip, kStrict),
       kRms.with(kGate).open(kGateFirst).without(kSum),
       kLayer.with(kSkip, kInputScale).open(kOffsetsWeight, kRoundsBeforeWeight, kStrict),
       {bits_of(kInput, kResult), bits_of(kInput, kResult)},
   };
-  static constexpr Form relax(Form form, Detail) { return form; }
+  static constexpr Specialization relax(Specialization spec, Detail) { return spec; }
 };
 
 template <bool kServing>
-struct BasicNorm : NormForms<kServing> {
+struct BasicNorm : NormSpecializations<kServing> {
   using enum NormFields::Slot;
   using enum NormFields::Option;
   using NormFields::rows;
@@ -222,7 +224,8 @@ struct BasicNorm : NormForms<kServing> {
     if (io.has(kRoundsBeforeWeight)) y = io.round(y, this->rounded_dtype);
     if (io.has(kWeight)) {
       y = io.with_parameter(affine.weight, [&](Tile weight) {
-        // RMSNorm's forms leave the offset open, and a branch would cost them more than the add.
+        // RMSNorm's specialisations leave the offset open, and a branch would cost them more than
+        // the add.
         if (!io.has(kCentered) || io.has(kOffsetsWeight)) {
           weight = weight + Tile(this->weight_offset.template as<typename Io::Real>());
         }
@@ -236,17 +239,17 @@ struct BasicNorm : NormForms<kServing> {
     return y;
   }
 
-  // Writes what `result` gives, as it is or as codes. `scale` is theirs if it is not computed.
+  // Writes what `result` gives, quantised if asked. `scale` serves unless one is computed.
   template <class Row, class Result>
   FN_KERNEL void store(Row& row, Result result, float scale) const {
     using Tile = typename Row::Tile;
-    const float per_code = reciprocal(largest_code(rows.dtype(kResult)));
+    const float inverse_max = reciprocal(quantized_max(rows.dtype(kResult)));
     if (row.has(kScalePerRow)) {
-      scale = scale_for(static_cast<float>(row.magnitude(result)), per_code);
+      scale = scale_for(static_cast<float>(row.magnitude(result)), inverse_max);
       if (row.leads()) rows.put_statistic(kScale, row.position(), scale);
     }
     const auto group_factor = [&](int64_t group, float magnitude, bool leads) {
-      const float group_scale = scale_for(magnitude, per_code);
+      const float group_scale = scale_for(magnitude, inverse_max);
       if (leads) {
         const int64_t offset = group * rows.column_step[kScale];
         *reinterpret_cast<float*>(rows.address(kScale, row.position(), offset)) = group_scale;
@@ -262,7 +265,7 @@ struct BasicNorm : NormForms<kServing> {
       } else {
         y = y * Tile(factor);
       }
-      io.write_codes(kResult, y);
+      io.write_quantized(kResult, y);
     });
   }
 };

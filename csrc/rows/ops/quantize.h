@@ -1,4 +1,4 @@
-// From floats to 8-bit codes, and the scales that fit values to them.
+// Quantisation to 8 bits, and the scales that fit values to its range.
 #pragma once
 
 #include <bit>
@@ -8,23 +8,24 @@
 
 namespace fused_norm {
 
-FN_HOST_DEVICE constexpr float largest_code(DType dtype) {
+FN_HOST_DEVICE constexpr float quantized_max(DType dtype) {
   if (dtype == DType::kInt8) return 127;
   return dtype == DType::kFloat8E4M3 ? 448 : 57344;
 }
 
-// The scale that gives `magnitude` the largest code. Its inverse is finite, and NaN stays NaN.
-FN_KERNEL float scale_for(float magnitude, float inverse_largest_code) {
-  const float scale = magnitude * inverse_largest_code;
+// The scale that maps `magnitude` to the largest value. Its inverse is finite, and NaN stays NaN.
+FN_KERNEL float scale_for(float magnitude, float inverse_max) {
+  const float scale = magnitude * inverse_max;
   return scale < FLT_MIN ? FLT_MIN : scale;
 }
 
-// The nearest code, ties to even and saturating, in the low byte of each word. Floats and Words are
-// float and uint32_t, or the compiler's vectors of them. NaN gives NaN, or in int8 zero.
+// The nearest value of kDType, ties to even and saturating, in the low byte of each word. Floats
+// and Words are float and uint32_t, or the compiler's vectors of them. NaN gives NaN, or in int8
+// zero.
 template <DType kDType, class Words, class Floats>
 FN_KERNEL Words encode(Floats x) {
-  constexpr float kLargest = largest_code(kDType);
-  // A sum with a large enough number is rounded at the code's last place.
+  constexpr float kLargest = quantized_max(kDType);
+  // A sum with a large enough number is rounded at kDType's last place.
   if constexpr (kDType == DType::kInt8) {
     x = x == x ? x : Floats{};
     x = x < -128.0F ? Floats{} - 128.0F : x;
@@ -40,14 +41,14 @@ FN_KERNEL Words encode(Floats x) {
     exponent = exponent < kLeastExponent ? Words{} + kLeastExponent : exponent;
     const Words rounder = (exponent + (23 - kMantissa)) << 23;
     const Words steps = std::bit_cast<Words>(magnitude + std::bit_cast<Floats>(rounder)) - rounder;
-    const Words code = steps + ((exponent - kLeastExponent) << kMantissa);
-    return (x == x ? code : Words{} + 0x7f) | (bits >> 24 & 0x80);
+    const Words unsigned_bits = steps + ((exponent - kLeastExponent) << kMantissa);
+    return (x == x ? unsigned_bits : Words{} + 0x7f) | (bits >> 24 & 0x80);
   }
 }
 
-// Calls function.template operator()<dtype>() for a dtype of codes.
+// Calls function.template operator()<dtype>() for a quantised dtype.
 template <class Function>
-FN_KERNEL void visit_codes(DType dtype, Function function) {
+FN_KERNEL void visit_quantized(DType dtype, Function function) {
   if (dtype == DType::kFloat8E4M3) {
     function.template operator()<DType::kFloat8E4M3>();
   } else if (dtype == DType::kInt8) {

@@ -14,7 +14,7 @@ struct BareRowOperation {
   static constexpr bool kIgnoresMinusInfinity = true;  // in every reduction
   static constexpr Features kParameters{};
 
-  static constexpr Form relax(Form form, Detail) { return form; }
+  static constexpr Specialization relax(Specialization spec, Detail) { return spec; }
 
   template <class Io>
   FN_KERNEL void loaded(const Io&, const typename Io::Tile&) const {}
@@ -41,15 +41,15 @@ struct Softmax : BareRowOperation {
     kLogSumExp,
   };
   enum Option : int {
-    kScales = kMaxOperands,  // set with any bias or mask too, which halves the forms
+    kScales = kMaxOperands,  // set with any bias or mask too, which halves the specialisations
     kLog,
     kTransposedCausal,  // the columns do not run along the keys
   };
   static constexpr int kStreamedInputs = 1;
   static constexpr int kOutputs = 1;
 
-  static constexpr Form kPlain{~0U, bits_of(kInput, kResult)};
-  static constexpr Form kForms[] = {
+  static constexpr Specialization kPlain{~0U, bits_of(kInput, kResult)};
+  static constexpr Specialization kSpecializations[] = {
       kPlain,
       kPlain.with(kLog),
       kPlain.with(kScales),
@@ -58,10 +58,10 @@ struct Softmax : BareRowOperation {
       kPlain.with(kScales, kQuery, kKey),
       {kPlain.set, kPlain.set},
   };
-  static constexpr Form relax(Form form, Detail detail) {
-    const bool rare = (form.set & bits_of(kBias, kQuery)) != 0;
+  static constexpr Specialization relax(Specialization spec, Detail detail) {
+    const bool rare = (spec.set & bits_of(kBias, kQuery)) != 0;
     if (detail == Detail::kCoarse && rare) return {kPlain.set, kPlain.set};
-    return (form.set & bits_of(kMask, kBias, kQuery)) != 0 ? form : form.open(kScales);
+    return (spec.set & bits_of(kMask, kBias, kQuery)) != 0 ? spec : spec.open(kScales);
   }
 
   Constant scale;

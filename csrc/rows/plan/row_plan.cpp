@@ -36,7 +36,7 @@ Variant variant_of(const RowProblem& problem, Access access, int vectors, Scope 
 }
 
 bool serves(const Variant& variant, const RowProblem& problem, bool staged) {
-  return variant.exists() && (!problem.uncommon || staged || variant.has_general_form());
+  return variant.exists() && (!problem.uncommon || staged || variant.has_general_kernel());
 }
 
 int warps_per_multiprocessor(const Variant& variant, bool general) {
@@ -80,7 +80,7 @@ class ResidentPlanner {
 
   void shape(RowPlan& plan, const PlanRequest& request) const {
     shape(plan, request.vectors.value_or(choose_vectors()), request);
-    // Other counts are compiled only for some scopes and forms.
+    // Other counts are compiled only for some scopes and specialisations.
     if (!serves(variant_of(problem_, access_, plan.vectors, plan.scope()), problem_, plan.staged()))
       shape(plan, kUsualVectors, request);
     choose_prefetch(plan);

@@ -13,15 +13,15 @@ Access classify(const Rows& rows, Features wide) {
     // Every Io takes masks and indices in any layout.
     if (!rows.features.has(slot) || rows.dtype(slot) == DType::kByte) continue;
     if (rows.dtype(slot) == DType::kFloat64) return Access::kDouble;
-    const bool codes = holds_codes(rows.dtype(slot));
-    if ((!codes && !wide.has(slot) && rows.dtype(slot) != dtype) ||
+    const bool quantized = is_quantized(rows.dtype(slot));
+    if ((!quantized && !wide.has(slot) && rows.dtype(slot) != dtype) ||
         rows.column_step[slot] != size_of(rows.dtype(slot))) {
       access = Access::kMixed;
     }
     auto bits = reinterpret_cast<uintptr_t>(rows.operand[slot].data);
     for (const uint32_t step : rows.operand[slot].step) bits |= step;
-    // The codes of one vector are written together.
-    address_bits |= codes ? bits * size_of(dtype) : bits;
+    // The quantised values of one vector are written together.
+    address_bits |= quantized ? bits * size_of(dtype) : bits;
   }
   return std::max(access, address_bits % kVectorBytes == 0 ? Access::kAligned : Access::kShifted);
 }

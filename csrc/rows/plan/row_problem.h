@@ -18,8 +18,8 @@ struct RowProblem {
   int dense_outputs = 0;         // all of them, if each is contiguous as a whole
   bool across = false;           // see runs_across; of the first operand
   bool result_across = false;    // and of the result
-  bool general = false;          // no special form of the operation matches
-  bool uncommon = false;         // no coarse form matches
+  bool general = false;          // no specialisation of the operation matches
+  bool uncommon = false;         // no coarse specialisation matches
   bool heavy = false;            // the operation's kernels all need the registers of general ones
   bool grouped = false;          // groups of columns are reduced, each within a warp
   bool plain_parameters = true;  // aligned, and the same for all rows

@@ -69,7 +69,8 @@ struct Variant {
   }
 
   // One vector a thread is the shape of launches that wait on latency, which branches slow most.
-  // Kernels for unaligned rows are twice as long as the others, so they get the fewest forms.
+  // Kernels for unaligned rows are twice as long as the others, so they get the fewest
+  // specialisations.
   constexpr Detail detail() const {
     switch (access) {
       case Access::kAligned:
@@ -91,7 +92,7 @@ struct Variant {
 
   // Unaligned rows with unusual options are rare. Unless they are staged, they take the usual count
   // of vectors or more.
-  constexpr bool has_general_form() const {
+  constexpr bool has_general_kernel() const {
     return access != Access::kShifted || vectors >= kUsualVectors;
   }
 
@@ -103,9 +104,11 @@ struct Variant {
                                                                            : scope;
   }
 
-  // Whether the operation's first form is the only special one: the plain softmax of a GEMM's
+  // Whether the operation's first specialisation is its only one: the plain softmax of a GEMM's
   // float32 logits.
-  constexpr bool has_one_form() const { return access == Access::kMixed && most_streams == 1; }
+  constexpr bool has_one_specialization() const {
+    return access == Access::kMixed && most_streams == 1;
+  }
 
   // A thread's. Spills cost a fifth of the bandwidth; the occupancy that 80 take, little.
   constexpr int registers(bool general) const {

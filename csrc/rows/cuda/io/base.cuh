@@ -86,8 +86,8 @@ struct IoBase : StepwiseArithmetic<Derived> {
     return Tile::generate([&](int i) { return maximum(x.at[i], low); });
   }
 
-  FN_KERNEL void write_codes(int slot, const Tile& tile) const {
-    cuda::write_codes<Derived::kWholeVectors, kLength>(rows, slot, span, tile);
+  FN_KERNEL void write_quantized(int slot, const Tile& tile) const {
+    cuda::write_quantized<Derived::kWholeVectors, kLength>(rows, slot, span, tile);
   }
 
   FN_KERNEL auto request_mask(int slot) const {

@@ -1,4 +1,4 @@
-// Writes a thread's values as 8-bit codes.
+// Quantises a thread's values to 8 bits, and writes them.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -8,9 +8,9 @@
 
 namespace fused_norm::cuda {
 
-// Four codes, the first in the low byte.
+// Four quantised values, the first in the low byte.
 template <DType kDType, class Real>
-FN_KERNEL uint32_t pack_codes(const Real* values) {
+FN_KERNEL uint32_t pack_quantized(const Real* values) {
   const auto pair = [&](int i) -> uint32_t {
     const float2 two{static_cast<float>(values[i]), static_cast<float>(values[i + 1])};
     if constexpr (kDType == DType::kInt8) {
@@ -26,11 +26,11 @@ FN_KERNEL uint32_t pack_codes(const Real* values) {
   return __byte_perm(pair(0), pair(2), 0x5410);
 }
 
-// Contiguous codes from `start` on, which may lie anywhere. Each lane takes bytes from its
-// neighbour to fill aligned words; the first bytes and the last go one by one.
+// Contiguous quantised values from `start` on, which may lie anywhere. Each lane takes bytes from
+// its neighbour to fill aligned words; the first bytes and the last go one by one.
 template <class Word, int kVectors>
 FN_KERNEL void write_realigned(std::byte* start, const Span& span,
-                               const Tile<Word, kVectors>& codes) {
+                               const Tile<Word, kVectors>& quantized) {
   constexpr int kLength = sizeof(Word);
   const auto write_bytes = [](std::byte* target, Word word, int count) {
 #pragma unroll
@@ -39,15 +39,15 @@ FN_KERNEL void write_realigned(std::byte* start, const Span& span,
     }
   };
   const int head = min(static_cast<int>(-reinterpret_cast<uintptr_t>(start) % kLength), span.count);
-  if (span.lane == 0) write_bytes(start, codes.at[0], head);
+  if (span.lane == 0) write_bytes(start, quantized.at[0], head);
   Word last = 0;
   int last_column = span.count;
 #pragma unroll
   for (int k = 0; k < kVectors; ++k) {
     // The last lane's neighbour is the first lane's next vector.
-    const Word given = span.lane == 0 ? codes.at[(k + 1) % kVectors] : codes.at[k];
+    const Word given = span.lane == 0 ? quantized.at[(k + 1) % kVectors] : quantized.at[k];
     const Word next = __shfl_sync(kAllLanes, given, span.lane + 1, span.lanes);
-    const Word word = codes.at[k] >> 8 * head | next << 1 << (8 * (kLength - head) - 1);
+    const Word word = quantized.at[k] >> 8 * head | next << 1 << (8 * (kLength - head) - 1);
     const int column = head + span.vector(k) * kLength;
     const int left = span.count - column;
     ptx::store(start + column, word, left >= kLength);
@@ -59,20 +59,20 @@ FN_KERNEL void write_realigned(std::byte* start, const Span& span,
   if (last_column < span.count) write_bytes(start + last_column, last, span.count - last_column);
 }
 
-// With kAligned, the codes are known to be whole, aligned vectors of kLength bytes.
+// With kAligned, the quantised values are known to be whole, aligned vectors of kLength bytes.
 template <bool kAligned, int kLength, class Real, int kSize>
-FN_KERNEL void write_codes(const Rows& rows, int slot, const Span& span,
-                           const Tile<Real, kSize>& tile) {
+FN_KERNEL void write_quantized(const Rows& rows, int slot, const Span& span,
+                               const Tile<Real, kSize>& tile) {
   using Word = std::conditional_t<kLength == 8, uint64_t, uint32_t>;
   constexpr int kVectors = kSize / kLength;
-  Tile<Word, kVectors> codes;
-  visit_codes(rows.dtype(slot), [&]<DType kDType>() {
-    codes = Tile<Word, kVectors>::generate([&](int k) -> Word {
+  Tile<Word, kVectors> quantized;
+  visit_quantized(rows.dtype(slot), [&]<DType kDType>() {
+    quantized = Tile<Word, kVectors>::generate([&](int k) -> Word {
       const Real* values = &tile.at[k * kLength];
       if constexpr (kLength == 4)
-        return pack_codes<kDType>(values);
+        return pack_quantized<kDType>(values);
       else
-        return uint64_t{pack_codes<kDType>(values + 4)} << 32 | pack_codes<kDType>(values);
+        return uint64_t{pack_quantized<kDType>(values + 4)} << 32 | pack_quantized<kDType>(values);
     });
   });
   const int64_t step = kAligned ? 1 : rows.column_step[slot];
@@ -83,16 +83,16 @@ FN_KERNEL void write_codes(const Rows& rows, int slot, const Span& span,
 #pragma unroll
     for (int k = 0; k < kVectors; ++k) {
       const int column = span.vector(k) * kLength;
-      ptx::store(start + column, codes.at[k], column < span.count);
+      ptx::store(start + column, quantized.at[k], column < span.count);
     }
   } else if (kVectors > 1 && (kLength == 8 || step == 1)) {  // only MixedIo has other steps
-    write_realigned(start, span, codes);
+    write_realigned(start, span, quantized);
   } else {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
       const int column = ptx::pinned(span.vector(i / kLength)) * kLength + i % kLength;
       if (column < span.count)
-        start[column * step] = static_cast<std::byte>(codes.at[i / kLength] >> i % kLength * 8);
+        start[column * step] = static_cast<std::byte>(quantized.at[i / kLength] >> i % kLength * 8);
     }
   }
 }
