@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from fused_norm import _composite  # noqa: F401
-from fused_norm._dispatch import Quantize
+from fused_norm._dispatch import Quantize, Rotary
 from fused_norm._extension import build_info
 from fused_norm.linear_modules import LayerNormLinear, LinearSkip, RMSNormLinear
 from fused_norm.linears import layer_norm_linear, linear, linear_skip, rms_norm_linear
@@ -35,6 +35,7 @@ __all__ = [
     "RMSNorm",
     "RMSNormLinear",
     "Report",
+    "Rotary",
     "SkipLayerNorm",
     "SkipRMSNorm",
     "build_info",

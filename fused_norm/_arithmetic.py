@@ -12,7 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_norm._operators import NormArguments, NormLinearArguments, normalized_rank
+from fused_norm._operators import (
+    Arguments,
+    NormArguments,
+    normalized_rank,
+)
 
 # Normalises rows with an epsilon, and applies a weight and a bias.
 Normalize = Callable[[Tensor, float, Tensor | None, Tensor | None], Tensor]
@@ -53,10 +57,11 @@ class Norm(NamedTuple):
     normalized: Tensor
     weight: Tensor | None  # with its offset
     weighted: Tensor
+    unturned: Tensor
     result: Tensor  # not yet rounded
 
 
-def _sum(call: NormArguments, dtype: torch.dtype | None) -> Tensor:
+def _sum(call: Arguments, dtype: torch.dtype | None) -> Tensor:
     """With each term in `dtype`, or in its own."""
     total = call.input.to(dtype)
     if call.input_bias is not None:
@@ -69,7 +74,7 @@ def _sum(call: NormArguments, dtype: torch.dtype | None) -> Tensor:
 
 
 def norm(
-    call: NormArguments, precision: torch.dtype | None = None, normalize: Normalize | None = None
+    call: Arguments, precision: torch.dtype | None = None, normalize: Normalize | None = None
 ) -> Norm:
     """What follows the sum is in `precision`, or else in the kernels' own.
 
@@ -105,7 +110,25 @@ def norm(
     else:
         y = normalize(row, eps, weight, bias) if normalize else affine(normalized, weight, bias)
     result = y * gate if gate is not None and not call.gate_first else y
-    return Norm(total, working, x, row, mean, rstd, normalized, weight, y, result)
+    unturned = result
+    if call.cos is not None:
+        rounded = result.to(dtype_before_rotation(call)).to(precision)
+        result = turn(rounded, call.cos, call.sin, call.interleaved)
+    return Norm(total, working, x, row, mean, rstd, normalized, weight, y, unturned, result)
+
+
+def dtype_before_rotation(call: Arguments) -> torch.dtype:
+    return torch.float32 if call.code_dtype else call.out_dtype or call.input.dtype
+
+
+def turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, sign: int = -1) -> Tensor:
+    """RoPE, in the precision of `x`. With a `sign` of 1, absolute values give a bound for it."""
+    pairs = cos.shape[-1]
+    cos, sin = cos.to(x.dtype), sin.to(x.dtype)
+    side = -1 if interleaved else -2
+    a, b = x[..., : 2 * pairs].unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(side)
+    turned = torch.stack([a * cos + b * (sign * sin), b * cos + a * sin], side)
+    return torch.cat([turned.flatten(-2), x[..., 2 * pairs :]], -1)
 
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -117,14 +140,35 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 }
 
 
-def linears(x: Tensor, call: NormLinearArguments) -> list[Tensor]:
+def linears(x: Tensor, call: Arguments) -> list[Tensor]:
     """The layers of a call, on its normalised input `x` and in the precision of that."""
     results = [
         F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
         for weight, bias in zip_longest(call.weights, call.biases)
     ]
+    results = [_heads(result, index, call) for index, result in enumerate(results)]
     activate = ACTIVATIONS[call.activation]
     return [activate(results[0]) * results[1]] if call.gated else [*map(activate, results)]
+
+
+def _heads(result: Tensor, index: int, call: Arguments) -> Tensor:
+    """QK-norm and RoPE, of the result of weight number `index`."""
+    weight, cos, sin = (
+        items[index] if items else None for items in (call.head_norm_weights, call.cos, call.sin)
+    )
+    if weight is None and cos is None:
+        return result
+    heads = result.unflatten(-1, (result.shape[-1] // call.head_size, call.head_size))
+    if weight is not None:
+        eps = torch.finfo(working_dtype(call.input)).eps if call.eps is None else call.eps
+        given = heads, None, weight, None, eps, None, False
+        heads = norm(NormArguments(*given, weight_offset=call.weight_offset)).result.to(
+            result.dtype
+        )
+    if cos is not None and sin is not None:
+        wide = heads.to(working_dtype(heads))
+        heads = turn(wide, cos.unsqueeze(-2), sin.unsqueeze(-2), call.interleaved).to(result.dtype)
+    return heads.flatten(-2)
 
 
 def code_range(dtype: torch.dtype) -> tuple[float, float]:

@@ -11,14 +11,20 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from fused_norm import _arithmetic, _operators
 from fused_norm._arithmetic import working_dtype
-from fused_norm._operators import NormArguments, NormLinearArguments, normalized_rank
+from fused_norm._operators import (
+    Arguments,
+    NormArguments,
+    NormLinearArguments,
+    norm_before,
+    normalized_rank,
+)
 
 # Before opset 23, F.rms_norm becomes an add of epsilon, which the optimiser drops up to 1e-8.
 _LEAST_KEPT_EPSILON = 2e-8
 
 
 def _stock_norm(
-    call: NormArguments, x: Tensor, eps: float, weight: Tensor | None, bias: Tensor | None
+    call: Arguments, x: Tensor, eps: float, weight: Tensor | None, bias: Tensor | None
 ) -> Tensor:
     """PyTorch's operator, which is one ONNX node, with as much of the affine step as it takes."""
     shape = x.shape[-normalized_rank(call) :]
@@ -34,18 +40,18 @@ def _stock_norm(
     return _arithmetic.affine(y, weight, bias)
 
 
-def _spans_row(tensor: Tensor | None, call: NormArguments) -> bool:
+def _spans_row(tensor: Tensor | None, call: Arguments) -> bool:
     return tensor is not None and tensor.shape == call.input.shape[-normalized_rank(call) :]
 
 
-def _needs_no_casts(call: NormArguments) -> bool:
+def _needs_no_casts(call: Arguments) -> bool:
     """Whether `_stock_norm` in the input's dtype rounds only where the kernels do."""
     tensors = [argument for argument in call if isinstance(argument, Tensor)]
     if {call.out_dtype or call.input.dtype, *(t.dtype for t in tensors)} != {call.input.dtype}:
         return False
     if call.strict or call.return_stats or call.weight_offset or call.code_dtype:
         return False
-    if call.gate is not None:
+    if call.gate is not None or call.cos is not None:
         return False
     if call.round_before_weight:
         return call.weight is None or call.bias is None
@@ -54,7 +60,7 @@ def _needs_no_casts(call: NormArguments) -> bool:
     return call.weight is None or _spans_row(call.weight, call)
 
 
-def _norm(call: NormArguments) -> list[Tensor]:
+def _norm(call: Arguments) -> list[Tensor]:
     if call.centered or call.eps is None or call.eps >= _LEAST_KEPT_EPSILON:
         precision = call.input.dtype if _needs_no_casts(call) else None
         steps = _arithmetic.norm(call, precision, partial(_stock_norm, call))
@@ -69,7 +75,7 @@ def _norm(call: NormArguments) -> list[Tensor]:
     return outputs + [statistic.float() for statistic in statistics if call.return_stats]
 
 
-def _quantized(y: Tensor, call: NormArguments, dtype: torch.dtype) -> list[Tensor]:
+def _quantized(y: Tensor, call: Arguments, dtype: torch.dtype) -> list[Tensor]:
     if call.code_scale is not None:
         return [_arithmetic.quantize(y / call.code_scale, dtype)]
     rank = normalized_rank(call)
@@ -83,7 +89,7 @@ def _quantized(y: Tensor, call: NormArguments, dtype: torch.dtype) -> list[Tenso
 
 
 def _writing_norm(
-    out: Tensor | None, in_place: bool, call: NormArguments, returns: int
+    out: Tensor | None, in_place: bool, call: Arguments, returns: int
 ) -> tuple[Tensor, ...]:
     outputs = _norm(_operators.without_writes(out, in_place, call))
     targets = _operators.targets(out, in_place, call)
@@ -148,8 +154,8 @@ def _linear_log_prob(
     return [output.float() for output in outputs]
 
 
-def _norm_linear(call: NormLinearArguments) -> list[Tensor]:
-    return _arithmetic.linears(_norm(call.norm_call())[0] if call.norm else call.input, call)
+def _norm_linear(call: Arguments) -> list[Tensor]:
+    return _arithmetic.linears(_norm(norm_before(call))[0] if call.norm else call.input, call)
 
 
 def _linear_skip(

@@ -27,10 +27,22 @@ class Quantize(NamedTuple):
     group_size: int | None = None
 
 
-def norm(quantize: Quantize | None, *arguments: Any) -> Any:
-    """Takes `out`, `in_place` and then the fields of `NormArguments`; `quantize` adds its own."""
-    if quantize is not None:
-        return _quantized(quantize, arguments)
+class Rotary(NamedTuple):
+    """Rotary position embedding (RoPE) of a head's first `turned` columns.
+
+    `cos` and `sin` are `[..., turned / 2]`, one value for each pair of columns. Column i pairs with
+    i + turned / 2 or, if `interleaved`, 2i with 2i + 1.
+    """
+
+    cos: Tensor
+    sin: Tensor
+    interleaved: bool = False
+
+
+def norm(quantize: Quantize | None, rotary: Rotary | None, *arguments: Any) -> Any:
+    """Takes `out`, `in_place` and then the fields of `NormArguments`, up to those of `quantize`."""
+    if quantize is not None or rotary is not None:
+        return _with_bundles(quantize, rotary, arguments)
     if is_dynamo_compiling():
         arguments = _floats.as_constants(arguments)
     elif (result := _C.norm(*arguments)) is not None:
@@ -43,14 +55,27 @@ def norm(quantize: Quantize | None, *arguments: Any) -> Any:
     return _unwrapped(run(arguments[0], arguments[1], call))
 
 
-def _quantized(quantize: Quantize, arguments: tuple[Any, ...]) -> Any:
-    if not isinstance(quantize, Quantize) or quantize.dtype is None:
-        function = _operators.function_name(arguments[1], NormArguments(*arguments[2:]))
-        raise TypeError(
-            f"{function}: quantize is {quantize!r}; it must be a fused_norm.Quantize with a dtype"
+def is_rotary(argument: object) -> bool:
+    return isinstance(argument, Rotary) and argument.cos is not None
+
+
+def _with_bundles(
+    quantize: Quantize | None, rotary: Rotary | None, arguments: tuple[Any, ...]
+) -> Any:
+    problem = None
+    if quantize is not None and (not isinstance(quantize, Quantize) or quantize.dtype is None):
+        problem = f"quantize is {quantize!r}; it must be a fused_norm.Quantize with a dtype"
+    if rotary is not None and not is_rotary(rotary):
+        problem = (
+            f"rotary is of type {type(rotary).__name__}; it must be a fused_norm.Rotary with tables"
         )
+    if problem:
+        function = _operators.function_name(arguments[1], NormArguments(*arguments[2:]))
+        raise TypeError(f"{function}: {problem}")
+    if quantize is None:
+        return norm(None, None, *arguments, None, None, None, False, *rotary or ())
     column_major_scales = True
-    outputs = norm(None, *arguments, *quantize, column_major_scales)
+    outputs = norm(None, None, *arguments, *quantize, column_major_scales, *rotary or ())
     if not isinstance(outputs, tuple):
         return outputs, quantize.scale
     if quantize.scale is not None:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from fused_norm import _operators
-from fused_norm._operators import NormArguments
+from fused_norm._operators import Arguments
 
 operators = torch.ops.fused_norm
+_LABELS = {"code_scale": "quantize.scale", "cos": "rotary.cos", "sin": "rotary.sin"}
 
 
 def is_nested(tensor: object) -> bool:
@@ -97,10 +98,9 @@ class _Padding:
         return self.sequences.nest(values.movedim(0, dim).contiguous(), dim)
 
 
-def norm(out: Tensor | None, in_place: bool, call: NormArguments) -> list[Tensor]:
-    tensors = {"out": out, "quantize.scale": call.code_scale}
-    fields = ("input", "skip", "weight", "bias", "input_bias", "input_scale", "gate")
-    tensors = {name: getattr(call, name) for name in fields} | tensors
+def norm(out: Tensor | None, in_place: bool, call: Arguments) -> list[Tensor]:
+    given = {name: each for name, each in call._asdict().items() if isinstance(each, Tensor)}
+    tensors = {_LABELS.get(name, name): each for name, each in given.items()} | {"out": out}
     sequences = _Sequences(_operators.function_name(in_place, call), tensors)
     input = call.input
     sequences.require_jagged("input", input)
@@ -132,9 +132,7 @@ def norm(out: Tensor | None, in_place: bool, call: NormArguments) -> list[Tensor
             sequences.refuse_shape(name, tensor, ", or be the same for every token")
         return tensor[0] if outer else tensor
 
-    packed = call._replace(
-        code_scale=values("quantize.scale"), **{name: values(name) for name in fields}
-    )
+    packed = call._replace(**{name: values(_LABELS.get(name, name)) for name in given})
     outputs = _operators.norm(values("out"), in_place, packed)
     return [
         targets[place] if place in targets else sequences.nest(output, dim)

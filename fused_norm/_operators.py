@@ -1,7 +1,7 @@
-"""The registered operators, and for the norms their arguments, what they write and return."""
+"""The registered operators: their arguments, and for the norms what they write and return."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections import namedtuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,54 +21,31 @@ NAMES = (
 )
 
 
-class NormArguments(NamedTuple):
-    """The schema that the norm operators share."""
-
-    input: Tensor
-    skip: Tensor | None
-    weight: Tensor | None
-    bias: Tensor | None
-    eps: float | None
-    normalized_shape: int | Sequence[int] | None
-    centered: bool
-    input_bias: Tensor | None = None
-    skip_scale: float = 1.0
-    strict: bool = False
-    return_sum: bool = False
-    return_stats: bool = False
-    weight_offset: float = 0.0
-    round_before_weight: bool = False
-    out_dtype: torch.dtype | None = None
-    input_scale: Tensor | None = None
-    gate: Tensor | None = None
-    gate_first: bool = False
-    code_dtype: torch.dtype | None = None
-    code_scale: Tensor | None = None
-    group_size: int | None = None
-    column_major_scales: bool = False
+def _named_tuple(name: str, operator: str) -> Any:
+    """Of the operator's arguments, with their defaults."""
+    formals = getattr(torch.ops.fused_norm, operator).default._schema.arguments
+    defaults = [formal.default_value for formal in formals if formal.has_default_value()]
+    return namedtuple(name, [formal.name for formal in formals], defaults=defaults, module=__name__)
 
 
-class NormLinearArguments(NamedTuple):
-    """The schema of the operator behind `linear` and the norm + linear functions."""
+# An instance of one of the named tuples below, whose fields a type checker cannot know.
+Arguments = Any
 
-    input: Tensor
-    weights: Sequence[Tensor]
-    biases: Sequence[Tensor | None]  # none, or one for each weight
-    norm: str | None = None
-    norm_weight: Tensor | None = None
-    norm_bias: Tensor | None = None
-    eps: float | None = None
-    weight_offset: float = 0.0
-    activation: str | None = None
-    gated: bool = False
-
-    def norm_call(self) -> NormArguments:
-        centered, width = self.norm == "layer", [self.input.shape[-1]]
-        given = self.input, None, self.norm_weight, self.norm_bias, self.eps, width, centered
-        return NormArguments(*given, weight_offset=self.weight_offset)
+NormArguments = _named_tuple("NormArguments", "norm")  # which the other norm operators share
+NormLinearArguments = _named_tuple("NormLinearArguments", "norm_linear")
+SoftmaxArguments = _named_tuple("SoftmaxArguments", "softmax")
+GemmSoftmaxArguments = _named_tuple("GemmSoftmaxArguments", "gemm_softmax")
+LogProbArguments = _named_tuple("LogProbArguments", "linear_log_prob")
 
 
-def function_name(in_place: bool, call: NormArguments) -> str:
+def norm_before(call: Arguments) -> Arguments:
+    """The norm of a call of norm + linear."""
+    centered, width = call.norm == "layer", [call.input.shape[-1]]
+    given = call.input, None, call.norm_weight, call.norm_bias, call.eps, width, centered
+    return NormArguments(*given, weight_offset=call.weight_offset)
+
+
+def function_name(in_place: bool, call: Arguments) -> str:
     """The public function that makes such a call."""
     kind = "layer_norm" if call.centered else "rms_norm"
     if in_place:
@@ -76,16 +53,16 @@ def function_name(in_place: bool, call: NormArguments) -> str:
     return f"skip_{kind}" if call.normalized_shape is None else kind
 
 
-def normalized_rank(call: NormArguments) -> int:
+def normalized_rank(call: Arguments) -> int:
     shape = call.normalized_shape
     return len(shape) if isinstance(shape, (list, tuple)) else 1
 
 
-def _scale_outputs(call: NormArguments) -> int:
+def _scale_outputs(call: Arguments) -> int:
     return 1 if call.code_dtype is not None and call.code_scale is None else 0
 
 
-def targets(out: Tensor | None, in_place: bool, call: NormArguments) -> dict[int, Any]:
+def targets(out: Tensor | None, in_place: bool, call: Arguments) -> dict[int, Any]:
     """The caller's tensors that are written, by their place among the outputs."""
     written: dict[int, Any] = {}
     if out is not None:
@@ -97,7 +74,7 @@ def targets(out: Tensor | None, in_place: bool, call: NormArguments) -> dict[int
     return written
 
 
-def without_writes(out: Tensor | None, in_place: bool, call: NormArguments) -> NormArguments:
+def without_writes(out: Tensor | None, in_place: bool, call: Arguments) -> Arguments:
     """The call that returns in new tensors what this one writes to its `targets`."""
     written = targets(out, in_place, call)
     if 0 in written and call.code_dtype is None:
@@ -105,7 +82,7 @@ def without_writes(out: Tensor | None, in_place: bool, call: NormArguments) -> N
     return call._replace(return_sum=call.return_sum or in_place)
 
 
-def norm(out: Tensor | None, in_place: bool, call: NormArguments) -> list[Tensor]:
+def norm(out: Tensor | None, in_place: bool, call: Arguments) -> list[Tensor]:
     """The result, its scales if they are computed, the sum and the statistics, as asked for."""
     operators = torch.ops.fused_norm
     if out is None and not in_place:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from fused_norm import _operators
-from fused_norm._operators import NormArguments
+from fused_norm._operators import Arguments, NormArguments
 
 operators = torch.ops.fused_norm
 
@@ -85,7 +85,7 @@ def _on_meta(argument: Any) -> Any:
     return torch.empty(argument.shape, dtype=argument.dtype, device="meta")
 
 
-def norm(out: Any, in_place: bool, call: NormArguments) -> list[Tensor]:
+def norm(out: Any, in_place: bool, call: Arguments) -> list[Tensor]:
     function = _operators.function_name(in_place, call)
     models = _operators.norm(_on_meta(out), in_place, NormArguments(*[_on_meta(a) for a in call]))
     targets = _operators.targets(out, in_place, call)

@@ -11,7 +11,7 @@ from fused_norm.modules import Device
 
 
 class _NormLinear(nn.Module):
-    """Its parameters are those of a stock `norm` and of stock `linears`, which are never called."""
+    """Its parameters are those of stock `norm`, `linears` and `head_norms`, which never run."""
 
     def __init__(
         self,
@@ -20,6 +20,8 @@ class _NormLinear(nn.Module):
         bias: bool,
         activation: str | None,
         gated: bool,
+        head_size: int | None,
+        qk_norm: bool,
     ) -> None:
         super().__init__()
         self.several = not isinstance(out_features, int) or gated
@@ -33,19 +35,32 @@ class _NormLinear(nn.Module):
         )
         self.activation = activation
         self.gated = gated
+        self.head_size = head_size
+        if qk_norm and (head_size is None or len(out_features) not in (2, 3)):
+            raise RuntimeError(
+                f"{type(self).__name__}: qk_norm needs a head_size, and out_features of "
+                "(query, key) or (query, key, value)"
+            )
+        self.head_norms = nn.ModuleList(
+            nn.RMSNorm(head_size or 0, norm.eps, **like) for _ in range(2 if qk_norm else 0)
+        )
 
-    def _arguments(self) -> dict[str, Any]:
+    def _arguments(self, rotary: linears.Rotaries) -> dict[str, Any]:
         weights = [layer.weight for layer in self.linears]
+        head_weights = [norm.weight for norm in self.head_norms]
         return {
             "weight": weights if self.several else weights[0],
             "bias": [layer.bias for layer in self.linears],
             "eps": self.norm.eps,
             "activation": self.activation,
             "gated": self.gated,
+            "rotary": rotary,
+            "head_size": self.head_size,
+            "head_norm_weight": [*head_weights, None][: len(weights)] if head_weights else None,
         }
 
     def extra_repr(self) -> str:
-        return f"activation={self.activation!r}, gated={self.gated}"
+        return f"activation={self.activation!r}, gated={self.gated}, head_size={self.head_size}"
 
 
 class RMSNormLinear(_NormLinear):
@@ -62,12 +77,14 @@ class RMSNormLinear(_NormLinear):
         *,
         activation: str | None = None,
         gated: bool = False,
+        head_size: int | None = None,
+        qk_norm: bool = False,
     ) -> None:
         norm = nn.RMSNorm(in_features, eps, device=device, dtype=dtype)
-        super().__init__(norm, out_features, bias, activation, gated)
+        super().__init__(norm, out_features, bias, activation, gated, head_size, qk_norm)
 
-    def forward(self, input: Tensor) -> Any:
-        return linears.rms_norm_linear(input, self.norm.weight, **self._arguments())
+    def forward(self, input: Tensor, *, rotary: linears.Rotaries = None) -> Any:
+        return linears.rms_norm_linear(input, self.norm.weight, **self._arguments(rotary))
 
 
 class LayerNormLinear(_NormLinear):
@@ -84,13 +101,15 @@ class LayerNormLinear(_NormLinear):
         *,
         activation: str | None = None,
         gated: bool = False,
+        head_size: int | None = None,
+        qk_norm: bool = False,
     ) -> None:
         norm = nn.LayerNorm(in_features, eps, device=device, dtype=dtype)
-        super().__init__(norm, out_features, bias, activation, gated)
+        super().__init__(norm, out_features, bias, activation, gated, head_size, qk_norm)
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor, *, rotary: linears.Rotaries = None) -> Any:
         norm: Any = self.norm
-        return linears.layer_norm_linear(input, norm.weight, norm.bias, **self._arguments())
+        return linears.layer_norm_linear(input, norm.weight, norm.bias, **self._arguments(rotary))
 
 
 class LinearSkip(nn.Linear):

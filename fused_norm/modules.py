@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fused_norm import norms, softmaxes
-from fused_norm._dispatch import Quantize
+from fused_norm._dispatch import Quantize, Rotary
 
 Device = torch.device | str | int | None
 
@@ -122,6 +122,7 @@ class LayerNorm(_Configured, nn.LayerNorm):
         bias: Tensor | None = None,
         input_scale: Tensor | None = None,
         gate: Tensor | None = None,
+        rotary: Rotary | None = None,
     ) -> Any:
         return norms.layer_norm(
             input,
@@ -136,6 +137,7 @@ class LayerNorm(_Configured, nn.LayerNorm):
             gate=gate,
             gate_first=self.gate_first,
             quantize=self.quantize,
+            rotary=rotary,
         )
 
     def extra_repr(self) -> str:
@@ -165,6 +167,7 @@ class RMSNorm(_Configured, nn.RMSNorm):
         bias: Tensor | None = None,
         input_scale: Tensor | None = None,
         gate: Tensor | None = None,
+        rotary: Rotary | None = None,
     ) -> Any:
         return norms.rms_norm(
             x,
@@ -179,6 +182,7 @@ class RMSNorm(_Configured, nn.RMSNorm):
             gate=gate,
             gate_first=self.gate_first,
             quantize=self.quantize,
+            rotary=rotary,
         )
 
     def extra_repr(self) -> str:
@@ -223,6 +227,7 @@ class _SkipNorm(_Configured):
         bias: Tensor | None = None,
         input_scale: Tensor | None = None,
         gate: Tensor | None = None,
+        rotary: Rotary | None = None,
     ) -> Any:
         _check_width(self, input, "hidden_size", self.hidden_size)
         return self._function(
@@ -243,6 +248,7 @@ class _SkipNorm(_Configured):
             gate=gate,
             gate_first=self.gate_first,
             quantize=self.quantize,
+            rotary=rotary,
         )
 
     def extra_repr(self) -> str:

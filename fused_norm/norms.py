@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from fused_norm._dispatch import Quantize, norm
+from fused_norm._dispatch import Quantize, Rotary, norm
 
 
 def skip_layer_norm(
@@ -33,6 +33,7 @@ def skip_layer_norm(
     gate: Tensor | None = None,
     gate_first: bool = False,
     quantize: Quantize | None = None,
+    rotary: Rotary | None = None,
 ) -> Any:
     """LayerNorm of `(input + input_bias) * input_scale + skip_scale * skip`, row by row.
 
@@ -40,8 +41,8 @@ def skip_layer_norm(
     `skip` broadcasts to `input`, except in strict mode, which leaves the sum unrounded.
     """
     return norm(
-        quantize, out, False, input, skip, weight, bias, eps, None, True, input_bias, skip_scale,
-        strict, return_sum, return_stats, weight_offset, round_before_weight, out_dtype,
+        quantize, rotary, out, False, input, skip, weight, bias, eps, None, True, input_bias,
+        skip_scale, strict, return_sum, return_stats, weight_offset, round_before_weight, out_dtype,
         input_scale, gate, gate_first,
     )  # fmt: skip
 
@@ -66,6 +67,7 @@ def skip_rms_norm(
     gate: Tensor | None = None,
     gate_first: bool = False,
     quantize: Quantize | None = None,
+    rotary: Rotary | None = None,
 ) -> Any:
     """RMSNorm of `(input + input_bias) * input_scale + skip_scale * skip`, row by row.
 
@@ -73,8 +75,8 @@ def skip_rms_norm(
     `skip` broadcasts to `input`, except in strict mode, which leaves the sum unrounded.
     """
     return norm(
-        quantize, out, False, input, skip, weight, bias, eps, None, False, input_bias, skip_scale,
-        strict, return_sum, return_stats, weight_offset, round_before_weight, out_dtype,
+        quantize, rotary, out, False, input, skip, weight, bias, eps, None, False, input_bias,
+        skip_scale, strict, return_sum, return_stats, weight_offset, round_before_weight, out_dtype,
         input_scale, gate, gate_first,
     )  # fmt: skip
 
@@ -97,6 +99,7 @@ def skip_layer_norm_(
     gate_first: bool = False,
     out: Tensor | None = None,
     quantize: Quantize | None = None,
+    rotary: Rotary | None = None,
 ) -> Any:
     """`skip_layer_norm` in place: `input` becomes the result and `skip` the sum.
 
@@ -104,9 +107,9 @@ def skip_layer_norm_(
     the result goes to `out` or to new tensors, and `input` is only read.
     """
     return norm(
-        quantize, out, True, input, skip, weight, bias, eps, None, True, input_bias, skip_scale,
-        strict, False, return_stats, weight_offset, round_before_weight, None, input_scale, gate,
-        gate_first,
+        quantize, rotary, out, True, input, skip, weight, bias, eps, None, True, input_bias,
+        skip_scale, strict, False, return_stats, weight_offset, round_before_weight, None,
+        input_scale, gate, gate_first,
     )  # fmt: skip
 
 
@@ -128,6 +131,7 @@ def skip_rms_norm_(
     gate_first: bool = False,
     out: Tensor | None = None,
     quantize: Quantize | None = None,
+    rotary: Rotary | None = None,
 ) -> Any:
     """`skip_rms_norm` in place: `input` becomes the result and `skip` the sum.
 
@@ -135,9 +139,9 @@ def skip_rms_norm_(
     the result goes to `out` or to new tensors, and `input` is only read.
     """
     return norm(
-        quantize, out, True, input, skip, weight, bias, eps, None, False, input_bias, skip_scale,
-        strict, False, return_stats, weight_offset, round_before_weight, None, input_scale, gate,
-        gate_first,
+        quantize, rotary, out, True, input, skip, weight, bias, eps, None, False, input_bias,
+        skip_scale, strict, False, return_stats, weight_offset, round_before_weight, None,
+        input_scale, gate, gate_first,
     )  # fmt: skip
 
 
@@ -160,14 +164,15 @@ def layer_norm(
     gate: Tensor | None = None,
     gate_first: bool = False,
     quantize: Quantize | None = None,
+    rotary: Rotary | None = None,
 ) -> Any:
     """`torch.nn.functional.layer_norm`, with the options of `skip_layer_norm`."""
     if normalized_shape is None:
         _refuse_no_shape("layer_norm")
     return norm(
-        quantize, out, False, input, None, weight, bias, eps, normalized_shape, True, input_bias,
-        1.0, strict, return_sum, return_stats, weight_offset, round_before_weight, out_dtype,
-        input_scale, gate, gate_first,
+        quantize, rotary, out, False, input, None, weight, bias, eps, normalized_shape, True,
+        input_bias, 1.0, strict, return_sum, return_stats, weight_offset, round_before_weight,
+        out_dtype, input_scale, gate, gate_first,
     )  # fmt: skip
 
 
@@ -190,14 +195,15 @@ def rms_norm(
     gate: Tensor | None = None,
     gate_first: bool = False,
     quantize: Quantize | None = None,
+    rotary: Rotary | None = None,
 ) -> Any:
     """`torch.nn.functional.rms_norm`, with the options of `skip_rms_norm`."""
     if normalized_shape is None:
         _refuse_no_shape("rms_norm")
     return norm(
-        quantize, out, False, input, None, weight, bias, eps, normalized_shape, False, input_bias,
-        1.0, strict, return_sum, return_stats, weight_offset, round_before_weight, out_dtype,
-        input_scale, gate, gate_first,
+        quantize, rotary, out, False, input, None, weight, bias, eps, normalized_shape, False,
+        input_bias, 1.0, strict, return_sum, return_stats, weight_offset, round_before_weight,
+        out_dtype, input_scale, gate, gate_first,
     )  # fmt: skip
 
 

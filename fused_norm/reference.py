@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fused_norm import _arithmetic
 from fused_norm._arithmetic import code_range as code_range
-from fused_norm._operators import NormArguments, NormLinearArguments
+from fused_norm._dispatch import Rotary
+from fused_norm._operators import NormArguments, NormLinearArguments, norm_before
 
 # float32 round-off at the row's scale, in units of float32's epsilon.
 ROUND_OFF = 8
@@ -64,8 +65,13 @@ def norm(
     input_scale: Tensor | None = None,
     gate: Tensor | None = None,
     gate_first: bool = False,
+    rotary: Rotary | None = None,
+    quantized_dtype: torch.dtype | None = None,
 ) -> ExpectedNorm:
-    """LayerNorm if `centered`, or else RMSNorm, over the last dimension."""
+    """LayerNorm if `centered`, or else RMSNorm, over the last dimension.
+
+    The result is the one before any quantisation, of which only `rotary` needs to be told.
+    """
     call = NormArguments(
         input,
         skip,
@@ -83,6 +89,8 @@ def norm(
         input_scale=input_scale,
         gate=gate,
         gate_first=gate_first,
+        code_dtype=quantized_dtype,
+        **({} if rotary is None else rotary._asdict()),
     )
     steps = _arithmetic.norm(call, torch.float64)
     y, rstd = steps.normalized, steps.rstd
@@ -99,19 +107,28 @@ def norm(
     if steps.working == torch.float64:  # the reference's own round-off counts too
         slack = slack + round_off * mean.abs() * rstd
     if round_before_weight:
-        # Next to a tie, round-off decides which way the value goes.
-        low, high = ((y + side * slack).to(out_dtype or input.dtype).double() for side in (-1, 1))
-        slack = slack + (high - low)
+        slack = _after_rounding(Expected(y, slack), out_dtype or input.dtype)
     if steps.weight is not None:
         slack = slack * (steps.weight.abs() + abs(weight_offset) / ROUND_OFF)
     if gated and not gate_first:
         slack = slack * gated.value.abs() + steps.weighted.abs() * gated.slack
+    if rotary is not None:
+        dtype = _arithmetic.dtype_before_rotation(call)
+        slack = _after_rounding(Expected(steps.unturned, slack), dtype)
+        slack = slack + round_off / 4 * steps.unturned.abs()
+        slack = _arithmetic.turn(slack, rotary.cos.abs(), rotary.sin.abs(), rotary.interleaved, 1)
     return ExpectedNorm(
         Expected(steps.result, slack),
         steps.sum,
         Expected(mean, round_off * steps.row.abs().mean(-1, keepdim=True) + drift / rstd),
         Expected(rstd, (round_off + drift) * rstd),
     )
+
+
+def _after_rounding(step: Expected, dtype: torch.dtype) -> Tensor:
+    """Its slack then. Next to a tie, round-off decides which way a value goes."""
+    low, high = ((step.value + side * step.slack).to(dtype).double() for side in (-1, 1))
+    return step.slack + (high - low)
 
 
 def _silu(gate: Tensor, round_off: float) -> Expected:
@@ -241,9 +258,10 @@ class ExpectedRows(NamedTuple):
 def norm_linear(
     input: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None] = (), **options: Any
 ) -> list[ExpectedRows]:
-    """`options` are `norm` ("rms", "layer" or None) and the keywords of those functions."""
-    call = NormLinearArguments(input, weights, biases, **options)
-    x = _arithmetic.norm(call.norm_call(), torch.float64).result if call.norm else input.double()
+    """`options` are the operator's: `norm` ("rms", "layer" or None), and so on."""
+    no_heads: dict[str, Any] = dict.fromkeys(["cos", "sin", "head_norm_weights"], ())
+    call = NormLinearArguments(input, weights, biases, **no_heads | options)
+    x = _arithmetic.norm(norm_before(call), torch.float64).result if call.norm else input.double()
     inputs = x, x.to(input.dtype), x.to(input.dtype).double()
     return [*map(ExpectedRows, *(_arithmetic.linears(rows, call) for rows in inputs))]
 

@@ -71,7 +71,10 @@ def check(kind, input, skip=None, **options):
 
 def check_codes(kind, input, skip=None, *, quantize, **options):
     """Compares a quantised norm with float64, and returns its codes and scale."""
-    expected = reference.norm(input, skip, centered=kind == "layer", **options)
+    centered = kind == "layer"
+    expected = reference.norm(
+        input, skip, centered=centered, quantized_dtype=quantize.dtype, **options
+    )
     options["quantize"] = quantize
     (codes, scale), total, *stats = run(
         kind, input, skip, return_sum=True, return_stats=True, **options

@@ -38,11 +38,12 @@ RELEASED_SCHEMAS = [
     "float scale=1., int ignore_index=-100, bool return_entropy=False, int first_index=0, "
     "int? vocabulary=None) -> Tensor[]",
     f"norm_skip_(Tensor(a!)? out, Tensor input, Tensor(b!) skip, {NORM}, "
-    "bool column_major_scales=False) -> (Tensor, Tensor, Tensor, Tensor)",
-    "norm_linear(Tensor input, Tensor[] weights, Tensor?[] biases, str? norm=None, "
-    "Tensor? norm_weight=None, Tensor? norm_bias=None, float? eps=None, float weight_offset=0., "
-    "str? activation=None, bool gated=False) "
-    "-> Tensor[]",
+    "bool column_major_scales=False, Tensor? cos=None, Tensor? sin=None, bool interleaved=False) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    "norm_linear(Tensor input, Tensor[] weights, Tensor?[] biases, Tensor?[] cos, Tensor?[] sin, "
+    "Tensor?[] head_norm_weights, str? norm=None, Tensor? norm_weight=None, "
+    "Tensor? norm_bias=None, float? eps=None, float weight_offset=0., str? activation=None, "
+    "bool gated=False, int? head_size=None, bool interleaved=False) -> Tensor[]",
     "linear_skip(Tensor input, Tensor weight, Tensor skip, Tensor? bias=None) -> Tensor[]",
 ]
 

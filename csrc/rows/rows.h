@@ -75,6 +75,10 @@ enum class Detail : uint8_t { kNone, kCoarse, kFine, kExact };
 template <class Op>
 inline constexpr int kGeneralIndex = sizeof(Op::kSpecializations) / sizeof(Specialization) - 1;
 
+// An operation with no other gets only CUDA's mixed kernels, and none for rows across memory.
+template <class Op>
+inline constexpr bool kMinor = kGeneralIndex<Op> == 0;
+
 template <class Op>
 constexpr Specialization compiled_specialization(int index, Detail detail) {
   if (detail == Detail::kNone || index == kGeneralIndex<Op>)

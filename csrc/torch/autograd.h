@@ -8,6 +8,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "torch/arguments.h"
 #include "torch/outputs.h"
 
 namespace fused_norm {
@@ -16,9 +17,9 @@ namespace fused_norm {
 bool is_tracked(const at::Tensor& tensor);
 
 template <class Call>
-Tensors tracked_inputs(Call& call) {
+Tensors tracked_inputs(const Call& call) {
   Tensors tracked;
-  call.for_each_argument([&]<class T>(const char*, const T& argument) {
+  Call::for_each_argument(call, [&]<class T>(const Parameter&, const T& argument) {
     if constexpr (std::is_same_v<T, at::Tensor>) {
       if (is_tracked(argument)) tracked.push_back(argument);
     } else if constexpr (std::is_same_v<T, std::vector<at::Tensor>>) {

@@ -52,7 +52,7 @@ template <class Call>
 Call unbox_call(c10::ArrayRef<c10::IValue> arguments) {
   Call call;
   const c10::IValue* next = arguments.begin();
-  call.for_each_argument([&](const char*, auto& field) { unbox(*next++, field); });
+  Call::for_each_argument(call, [&](const Parameter&, auto& field) { unbox(*next++, field); });
   return call;
 }
 
@@ -70,8 +70,9 @@ inline void redispatch_below_autograd(const c10::OperatorHandle& op, c10::Dispat
 // An operator that writes to none of its arguments and returns Tensor[].
 template <class Call>
 struct FunctionalOperator {
-  static void define(torch::Library& library, const std::string& name, const char* arguments) {
-    library.def((name + "(" + arguments + ") -> Tensor[]").c_str(), {at::Tag::pt2_compliant_tag});
+  static void define(torch::Library& library, const std::string& name) {
+    library.def(std::format("{}({}) -> Tensor[]", name, schema_arguments<Call>()).c_str(),
+                {at::Tag::pt2_compliant_tag});
     // One kernel for CPU, CUDA and fake tensors, so that all three get the same checks.
     library.impl(name.c_str(), c10::DispatchKey::CompositeExplicitAutograd,
                  torch::CppFunction::makeFromBoxedFunction<&backend>());

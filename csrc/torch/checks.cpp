@@ -51,7 +51,8 @@ View placement(const at::Tensor& tensor) {
 }
 
 bool may_share_memory(const at::Tensor& a, const at::Tensor& b) {
-  return has_known_layout(b) && (!(is_traced(a) || is_traced(b)) || a.is_alias_of(b));
+  return has_known_layout(a) && has_known_layout(b) &&
+         (!(is_traced(a) || is_traced(b)) || a.is_alias_of(b));
 }
 
 }  // namespace
@@ -143,29 +144,32 @@ void Checks::allocatable(c10::SymIntArrayRef shape, at::ScalarType dtype) const 
   }
 }
 
-void Checks::writable(Argument output, std::initializer_list<Argument> same_or_apart,
-                      std::initializer_list<Argument> apart) const {
+void Checks::writable(Argument output) const {
   if (!has_known_layout(output.tensor)) return;
   if (output.tensor.is_inference() && !c10::InferenceMode::is_enabled() &&
       !is_traced(output.tensor)) {
     fail(output.name, " is an inference tensor; it can be written only in inference mode");
   }
-  const View written = placement(output.tensor);
-  if (overlaps_itself(written)) {
+  if (overlaps_itself(placement(output.tensor))) {
     fail(output.name, " overlaps itself (shape ", output.tensor.sizes(), ", strides ",
          output.tensor.strides(), "); each of its elements must have memory of its own");
   }
-  for (const auto& [name, tensor] : same_or_apart) {
-    if (!may_share_memory(output.tensor, tensor)) continue;
-    const View read = placement(tensor);
-    if (!same_elements(written, read) && overlap(written, read)) {
-      fail(output.name, " partly overlaps ", name, "; it must be the same tensor or apart from it");
-    }
+}
+
+void Checks::apart(Argument output, Argument other) const {
+  if (may_share_memory(output.tensor, other.tensor) &&
+      overlap(placement(output.tensor), placement(other.tensor))) {
+    fail(output.name, " overlaps ", other.name, "; the two must not share memory");
   }
-  for (const auto& [name, tensor] : apart) {
-    if (may_share_memory(output.tensor, tensor) && overlap(written, placement(tensor))) {
-      fail(output.name, " overlaps ", name, "; the two must not share memory");
-    }
+}
+
+void Checks::same_or_apart(Argument output, Argument other) const {
+  if (!may_share_memory(output.tensor, other.tensor)) return;
+  const View written = placement(output.tensor);
+  const View read = placement(other.tensor);
+  if (!same_elements(written, read) && overlap(written, read)) {
+    fail(output.name, " partly overlaps ", other.name,
+         "; it must be the same tensor or apart from it");
   }
 }
 

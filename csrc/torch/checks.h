@@ -40,10 +40,11 @@ class Checks {
   // That a new tensor's size in bytes fits in 63 bits.
   void allocatable(c10::SymIntArrayRef shape, at::ScalarType dtype) const;
 
-  // That `output` may be written: it overlaps neither itself nor anything in `apart`, and
-  // overlaps a tensor in `same_or_apart` only by being that tensor, element for element.
-  void writable(Argument output, std::initializer_list<Argument> same_or_apart,
-                std::initializer_list<Argument> apart) const;
+  // That `output` may be written, and so does not overlap itself.
+  void writable(Argument output) const;
+  // That the two share no memory, or with the second do so only element for element.
+  void apart(Argument output, Argument other) const;
+  void same_or_apart(Argument output, Argument other) const;
 
  private:
   const char* function_;

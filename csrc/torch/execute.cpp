@@ -12,6 +12,7 @@
 #include "rows/cpu/kernels.h"
 #include "rows/ops/log_prob.h"
 #include "rows/ops/norm.h"
+#include "rows/ops/rotate.h"
 #include "rows/ops/softmax.h"
 #include "torch/cpu_across.h"
 
@@ -81,7 +82,7 @@ void run_on_cuda(const Op& op, c10::Device device) {
   const RowProblem problem = problem_of<Op>(op.rows);
   PlanControl& control = plan_control();
   PlanRequest request = control.request;
-  if constexpr (std::is_same_v<Op, LogProb>) {  // all that is compiled for it
+  if constexpr (kMinor<Op>) {
     request.access = Access::kMixed;
     request.across = 0;
   }
@@ -111,6 +112,7 @@ void execute(Op& op, std::span<const int64_t> shape, const Operands& operands, c
 
 template void execute(Softmax&, std::span<const int64_t>, const Operands&, c10::Device);
 template void execute(LogProb&, std::span<const int64_t>, const Operands&, c10::Device);
+template void execute(Rotate&, std::span<const int64_t>, const Operands&, c10::Device);
 template void execute(ServingNorm&, std::span<const int64_t>, const Operands&, c10::Device);
 template void execute(Norm&, std::span<const int64_t>, const Operands&, c10::Device);
 

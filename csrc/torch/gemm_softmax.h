@@ -11,14 +11,13 @@ struct GemmSoftmaxCall : SoftmaxOptions {
   std::optional<at::ScalarType> out_dtype;
   bool return_stats = false;
 
-  template <class Visit>
-  void for_each_argument(Visit&& visit) {
-    visit("a", a);
-    visit("b", b);
-    for_each_option(visit);
-    visit("out_dtype", out_dtype);
-    visit("return_stats", return_stats);
-    visit("empty_is_nan", empty_is_nan);
+  static void for_each_argument(auto& call, auto&& visit) {
+    visit({"a", Need::kPresent}, call.a);
+    visit({"b", Need::kPresent}, call.b);
+    for_each_option(call, visit);
+    visit({"out_dtype"}, call.out_dtype);
+    visit({"return_stats"}, call.return_stats);
+    visit({"empty_is_nan"}, call.empty_is_nan);
   }
 
   static const char* name() { return "gemm_softmax"; }

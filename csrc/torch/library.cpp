@@ -1,5 +1,4 @@
-// The registered operators. Exported programs store these schemas, so an argument is only ever
-// added at the end, with a default.
+// The registered operators.
 #include "torch/boxed.h"
 #include "torch/gemm_softmax.h"
 #include "torch/linear.h"
@@ -9,16 +8,6 @@
 
 namespace fused_norm {
 namespace {
-
-#define FN_NORM_ARGUMENTS                                                                     \
-  "Tensor? weight, Tensor? bias, float? eps, SymInt[]? normalized_shape, bool centered, "     \
-  "Tensor? input_bias=None, float skip_scale=1.0, bool strict=False, bool return_sum=False, " \
-  "bool return_stats=False, float weight_offset=0.0, bool round_before_weight=False, "        \
-  "ScalarType? out_dtype=None, Tensor? input_scale=None, Tensor? gate=None, "                 \
-  "bool gate_first=False, ScalarType? code_dtype=None, Tensor? code_scale=None, "             \
-  "int? group_size=None, bool column_major_scales=False"
-#define FN_SOFTMAX_OPTIONS \
-  "float scale=1.0, Tensor? bias=None, Tensor? mask=None, bool is_causal=False, bool log=False"
 
 // What an operator writes. `out` is its first argument, and with kOutAndSkip may be None.
 enum class Writes { kInputAndSkip, kOut, kOutAndSkip };
@@ -30,9 +19,13 @@ struct WritingNorm {
   static constexpr bool kWritesInput = kWrites == Writes::kInputAndSkip;
   static constexpr size_t kReturns = kWritesInput ? 2 : 4;
 
-  static void define(torch::Library& library, const char* name, const char* schema) {
+  // `up_to_skip` are the first arguments, which say what is written.
+  static void define(torch::Library& library, const char* name, const char* up_to_skip) {
     using torch::CppFunction;
-    library.def(schema, {at::Tag::pt2_compliant_tag});
+    const std::string schema =
+        std::format("{}({}, {}) -> (Tensor, Tensor{})", name, up_to_skip,
+                    schema_arguments<NormCall>(2), kWritesInput ? "" : ", Tensor, Tensor");
+    library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
     library.impl(name, c10::DispatchKey::CompositeExplicitAutograd,
                  CppFunction::makeFromBoxedFunction<&backend>());
     library.impl(name, c10::DispatchKey::ADInplaceOrView,
@@ -94,8 +87,8 @@ struct WritingNorm {
     if (!call.quantized_dtype) functional.out_dtype = call.result_target().scalar_type();
     functional.return_sum |= call.in_place;
     torch::jit::Stack inner;
-    functional.for_each_argument(
-        [&](const char*, const auto& field) { inner.push_back(box(field)); });
+    NormCall::for_each_argument(
+        functional, [&](const Parameter&, const auto& field) { inner.push_back(box(field)); });
     static const auto norm = c10::Dispatcher::singleton().findSchemaOrThrow("fused_norm::norm", "");
     norm.callBoxed(inner);
     Tensors outputs = pop_tensors(inner);
@@ -111,37 +104,17 @@ struct WritingNorm {
 }  // namespace
 
 TORCH_LIBRARY(fused_norm, library) {
-  FunctionalOperator<NormCall>::define(library, "norm",
-                                       "Tensor input, Tensor? skip, " FN_NORM_ARGUMENTS);
-  WritingNorm<Writes::kInputAndSkip>::define(
-      library, "norm_",
-      "norm_(Tensor(a!) input, Tensor(b!) skip, " FN_NORM_ARGUMENTS ") -> (Tensor, Tensor)");
-  WritingNorm<Writes::kOut>::define(
-      library, "norm_out",
-      "norm_out(Tensor(a!) out, Tensor input, Tensor? skip, " FN_NORM_ARGUMENTS
-      ") -> (Tensor, Tensor, Tensor, Tensor)");
-  WritingNorm<Writes::kOutAndSkip>::define(
-      library, "norm_skip_",
-      "norm_skip_(Tensor(a!)? out, Tensor input, Tensor(b!) skip, " FN_NORM_ARGUMENTS
-      ") -> (Tensor, Tensor, Tensor, Tensor)");
-  FunctionalOperator<SoftmaxCall>::define(library, "softmax",
-                                          "Tensor input, int dim, " FN_SOFTMAX_OPTIONS
-                                          ", ScalarType? dtype=None, bool empty_is_nan=False");
-  FunctionalOperator<GemmSoftmaxCall>::define(
-      library, "gemm_softmax",
-      "Tensor a, Tensor b, " FN_SOFTMAX_OPTIONS
-      ", ScalarType? out_dtype=None, bool return_stats=False, bool empty_is_nan=False");
-  FunctionalOperator<LogProbCall>::define(
-      library, "linear_log_prob",
-      "Tensor input, Tensor weight, Tensor target, Tensor? bias=None, float scale=1.0, int "
-      "ignore_index=-100, bool return_entropy=False, int first_index=0, int? vocabulary=None");
-  FunctionalOperator<NormLinearCall>::define(
-      library, "norm_linear",
-      "Tensor input, Tensor[] weights, Tensor?[] biases, str? norm=None, Tensor? norm_weight=None, "
-      "Tensor? norm_bias=None, float? eps=None, float weight_offset=0.0, str? activation=None, "
-      "bool gated=False");
-  FunctionalOperator<LinearSkipCall>::define(
-      library, "linear_skip", "Tensor input, Tensor weight, Tensor skip, Tensor? bias=None");
+  FunctionalOperator<NormCall>::define(library, "norm");
+  WritingNorm<Writes::kInputAndSkip>::define(library, "norm_", "Tensor(a!) input, Tensor(b!) skip");
+  WritingNorm<Writes::kOut>::define(library, "norm_out",
+                                    "Tensor(a!) out, Tensor input, Tensor? skip");
+  WritingNorm<Writes::kOutAndSkip>::define(library, "norm_skip_",
+                                           "Tensor(a!)? out, Tensor input, Tensor(b!) skip");
+  FunctionalOperator<SoftmaxCall>::define(library, "softmax");
+  FunctionalOperator<GemmSoftmaxCall>::define(library, "gemm_softmax");
+  FunctionalOperator<LogProbCall>::define(library, "linear_log_prob");
+  FunctionalOperator<NormLinearCall>::define(library, "norm_linear");
+  FunctionalOperator<LinearSkipCall>::define(library, "linear_skip");
 }
 
 }  // namespace fused_norm

@@ -67,6 +67,59 @@ void check_norm(const NormLinearCall& call, const Checks& checks) {
                 ", but there is no norm_weight to add it to");
 }
 
+// The item for weight number `index`, of a list that may be empty.
+at::Tensor item(const std::vector<at::Tensor>& list, size_t index) {
+  return list.empty() ? at::Tensor() : list[index];
+}
+
+Rotary rotary_of(const NormLinearCall& call, size_t index) {
+  return {item(call.cos, index), item(call.sin, index), call.interleaved};
+}
+
+// Checks what is done to each head of a result of this shape.
+void check_heads(const NormLinearCall& call, size_t index, c10::SymIntArrayRef shape,
+                 const Checks& checks) {
+  const Rotary rotary = rotary_of(call, index);
+  const at::Tensor weight = item(call.head_norm_weights, index);
+  if (!rotary.cos.defined() && !rotary.sin.defined() && !weight.defined()) return;
+  if (call.activation || call.gated)
+    checks.fail("rotary and head_norm_weight must be None beside an activation or gated");
+  if (!call.head_size) checks.fail("head_size is None; rotary and head_norm_weight need it");
+  if (*call.head_size < 1 || !same_shape(shape.back() % *call.head_size, {0})) {
+    checks.fail("head_size is ", *call.head_size,
+                "; it must be positive and divide the weight's first size, ", shape.back());
+  }
+  checks.floating({"head_norm_weight", weight});
+  checks.shape({"head_norm_weight", weight}, c10::SymInt(*call.head_size), "a head's size");
+  rotary.check(checks, shape.slice(0, shape.size() - 1), *call.head_size);
+}
+
+void finish_heads(const NormLinearCall& call, size_t index, const at::Tensor& result) {
+  const Rotary rotary = rotary_of(call, index);
+  const at::Tensor weight = item(call.head_norm_weights, index);
+  if (!rotary.cos.defined() && !weight.defined()) return;
+  const at::Tensor heads =
+      result.unflatten(-1, {result.size(-1) / *call.head_size, *call.head_size});
+  if (weight.defined()) {
+    NormCall{.input = heads,
+             .weight = weight,
+             .eps = call.eps,
+             .normalized_shape = NormCall::Shape{*call.head_size},
+             .centered = false,
+             .weight_offset = call.weight_offset,
+             .out = heads}
+        .run();
+  }
+  if (!rotary.cos.defined()) return;
+  Rotary{rotary.cos.unsqueeze(-2), rotary.sin.unsqueeze(-2), rotary.interleaved}.turn(heads);
+}
+
+at::Tensor new_result(const at::Tensor& input, const at::Tensor& weight, at::ScalarType dtype) {
+  NormCall::Shape shape(input.sym_sizes());
+  shape.back() = weight.sym_size(0);
+  return new_output(shape, dtype, input);
+}
+
 // The library's GEMM, whose result is the caller's to change.
 at::Tensor library_linear(const at::Tensor& input, const LinearLayer& layer) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -98,15 +151,21 @@ at::Tensor normalized_input(const NormLinearCall& call) {
       .run()[0];
 }
 
-// `results` come as new tensors, and may be replaced.
-void run_layers(const FusedLinear& fused, std::span<at::Tensor> results) {
-  const GemmPlan plan = fused.plan();
-  if (plan.kind == GemmKind::kLinear) return fused.run(plan, results);
-  for (size_t i = 0; i < results.size(); ++i) {
-    results[i].reset();  // so that the GEMM can have its memory
-    results[i] = activated(library_linear(fused.input, fused.layers[i]), fused.activation);
-  }
-  if (fused.gated) results[0].mul_(library_linear(fused.input, fused.layers[1]));
+// Appends the results of layers that one launch can take.
+void run_layers(const FusedLinear& fused, Tensors& results) {
+  Tensors some;
+  with_fitting_clusters([&] {
+    some.clear();
+    const GemmPlan plan = fused.plan();
+    for (const LinearLayer& layer : fused.layers.first(fused.gated ? 1 : fused.layers.size())) {
+      some.push_back(plan.kind == GemmKind::kLinear
+                         ? new_result(fused.input, layer.weight, fused.input.scalar_type())
+                         : activated(library_linear(fused.input, layer), fused.activation));
+    }
+    if (plan.kind == GemmKind::kLinear) return fused.run(plan, some);
+    if (fused.gated) some[0].mul_(library_linear(fused.input, fused.layers[1]));
+  });
+  results.append(some);
 }
 
 }  // namespace
@@ -115,31 +174,34 @@ Tensors NormLinearCall::run() const {
   const Checks checks(name(), {"input", input});
   const Activation function = activation_named(activation, checks);
   if (weights.empty()) checks.fail("weight is empty; it must be a Tensor, or one or more of them");
-  if (!biases.empty() && biases.size() != weights.size())
-    checks.fail("bias has length ", biases.size(), "; it must have weight's, ", weights.size());
+  for_each_of<std::vector<at::Tensor>>(*this, [&](const Parameter& parameter, const auto& list) {
+    if (list.empty() || list.size() == weights.size()) return;
+    checks.fail(parameter.label, " has length ", list.size(), "; it must have weight's, ",
+                weights.size());
+  });
   Layers layers;
   c10::SmallVector<NormCall::Shape, Linear::kMaxLayers> shapes;
   for (size_t i = 0; i < weights.size(); ++i) {
-    layers.push_back({weights[i], biases.empty() ? at::Tensor() : biases[i]});
+    layers.push_back({weights[i], item(biases, i)});
     shapes.push_back(check_layer(input, layers.back(), checks));
+    check_heads(*this, i, shapes.back(), checks);
   }
   if (gated && (weights.size() != 2 || !same_shape(shapes[0], shapes[1])))
     checks.fail("gated is True, so weight must be (gate, up), two weights of one shape");
   check_norm(*this, checks);
 
   Tensors results;
-  for (size_t i = 0; i < (gated ? 1 : shapes.size()); ++i)
-    results.push_back(new_output(shapes[i], input.scalar_type(), input));
-  if (input.is_meta() || (input.numel() == 0 && input.size(-1) > 0)) return results;
+  if (input.is_meta() || (input.numel() == 0 && input.size(-1) > 0)) {
+    for (size_t i = 0; i < (gated ? 1 : shapes.size()); ++i)
+      results.push_back(new_output(shapes[i], input.scalar_type(), input));
+    return results;
+  }
   const at::Tensor rows = normalized_input(*this);
   for (size_t first = 0; first < layers.size(); first += Linear::kMaxLayers) {
-    const auto some = [first](auto& all) {
-      return std::span(all.data() + first,
-                       std::min<size_t>(Linear::kMaxLayers, all.size() - first));
-    };
-    with_fitting_clusters(
-        [&] { run_layers({rows, some(layers), function, gated}, some(results)); });
+    const size_t count = std::min<size_t>(Linear::kMaxLayers, layers.size() - first);
+    run_layers({rows, std::span(layers.data() + first, count), function, gated}, results);
   }
+  for (size_t i = 0; i < results.size(); ++i) finish_heads(*this, i, results[i]);
   return results;
 }
 
@@ -155,17 +217,19 @@ Tensors LinearSkipCall::run() const {
   const at::ScalarType dtype = skip.dim() == 0
                                    ? input.scalar_type()
                                    : c10::promoteTypes(input.scalar_type(), skip.scalar_type());
-  Tensors outputs{new_output(shape, dtype, input)};
-  if (input.is_meta() || outputs[0].numel() == 0) return outputs;
+  if (input.is_meta() ||
+      std::ranges::any_of(shape, [](const c10::SymInt& size) { return size == 0; }))
+    return {new_output(shape, dtype, input)};
 
+  Tensors outputs;
   const FusedLinear fused{.input = input, .layers = layers, .skip = skip};
   with_fitting_clusters([&] {
-    const GemmPlan plan = fused.plan();
-    if (plan.kind == GemmKind::kLinear) return fused.run(plan, outputs);
-    outputs.clear();  // so that the GEMM can have its memory
-    const at::Tensor result = library_linear(input, layers[0]);
-    outputs.push_back(result.scalar_type() == dtype ? result.add_(skip)
-                                                    : result.add(skip).contiguous());
+    if (const GemmPlan plan = fused.plan(); plan.kind == GemmKind::kLinear) {
+      fused.run(plan, outputs = {new_output(shape, dtype, input)});
+    } else {
+      const at::Tensor result = library_linear(input, layers[0]);
+      outputs = {result.scalar_type() == dtype ? result.add_(skip) : result.add(skip).contiguous()};
+    }
   });
   return outputs;
 }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "gemm/linear.h"
+#include "torch/arguments.h"
 #include "torch/outputs.h"
 
 namespace fused_norm {
@@ -16,7 +17,11 @@ namespace fused_norm {
 struct NormLinearCall {
   at::Tensor input;
   std::vector<at::Tensor> weights;
-  std::vector<at::Tensor> biases;   // none, or one for each weight; each may be undefined
+  std::vector<at::Tensor> biases;  // none, or one for each weight; each may be undefined
+  // Likewise: how each result's heads turn, and the weights of an RMSNorm of each head before that.
+  std::vector<at::Tensor> cos;
+  std::vector<at::Tensor> sin;
+  std::vector<at::Tensor> head_norm_weights;
   std::optional<std::string> norm;  // "rms" or "layer"
   at::Tensor norm_weight;
   at::Tensor norm_bias;
@@ -24,20 +29,25 @@ struct NormLinearCall {
   double weight_offset = 0;
   std::optional<std::string> activation;
   bool gated = false;
+  std::optional<int64_t> head_size;
+  bool interleaved = false;
 
-  // In the order of the operator's schema.
-  template <class Visit>
-  void for_each_argument(Visit&& visit) {
-    visit("input", input);
-    visit("weight", weights);
-    visit("bias", biases);
-    visit("norm", norm);
-    visit("norm_weight", norm_weight);
-    visit("norm_bias", norm_bias);
-    visit("eps", eps);
-    visit("weight_offset", weight_offset);
-    visit("activation", activation);
-    visit("gated", gated);
+  static void for_each_argument(auto& call, auto&& visit) {
+    visit({"input", Need::kPresent}, call.input);
+    visit({"weights", Need::kPresent, -1, "weight"}, call.weights);
+    visit({"biases", Need::kGiven, -1, "bias"}, call.biases);
+    visit({"cos", Need::kGiven, -1, "rotary.cos"}, call.cos);
+    visit({"sin", Need::kGiven, -1, "rotary.sin"}, call.sin);
+    visit({"head_norm_weights", Need::kGiven, -1, "head_norm_weight"}, call.head_norm_weights);
+    visit({"norm"}, call.norm);
+    visit({"norm_weight"}, call.norm_weight);
+    visit({"norm_bias"}, call.norm_bias);
+    visit({"eps"}, call.eps);
+    visit({"weight_offset"}, call.weight_offset);
+    visit({"activation"}, call.activation);
+    visit({"gated"}, call.gated);
+    visit({"head_size"}, call.head_size);
+    visit({.name = "interleaved", .label = "rotary.interleaved"}, call.interleaved);
   }
 
   const char* name() const {
@@ -55,12 +65,11 @@ struct LinearSkipCall {
   at::Tensor skip;
   at::Tensor bias;
 
-  template <class Visit>
-  void for_each_argument(Visit&& visit) {
-    visit("input", input);
-    visit("weight", weight);
-    visit("skip", skip);
-    visit("bias", bias);
+  static void for_each_argument(auto& call, auto&& visit) {
+    visit({"input", Need::kPresent}, call.input);
+    visit({"weight", Need::kPresent}, call.weight);
+    visit({"skip", Need::kPresent}, call.skip);
+    visit({"bias"}, call.bias);
   }
 
   static const char* name() { return "linear_skip"; }

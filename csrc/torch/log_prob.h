@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "torch/arguments.h"
 #include "torch/outputs.h"
 
 namespace fused_norm {
@@ -20,17 +21,16 @@ struct LogProbCall {
   int64_t first_index = 0;
   std::optional<int64_t> vocabulary;
 
-  template <class Visit>
-  void for_each_argument(Visit&& visit) {
-    visit("input", input);
-    visit("weight", weight);
-    visit("target", target);
-    visit("bias", bias);
-    visit("scale", scale);
-    visit("ignore_index", ignore_index);
-    visit("return_entropy", return_entropy);
-    visit("first_index", first_index);
-    visit("vocabulary", vocabulary);
+  static void for_each_argument(auto& call, auto&& visit) {
+    visit({"input", Need::kPresent}, call.input);
+    visit({"weight", Need::kPresent}, call.weight);
+    visit({"target", Need::kPresent}, call.target);
+    visit({"bias"}, call.bias);
+    visit({"scale"}, call.scale);
+    visit({"ignore_index"}, call.ignore_index);
+    visit({"return_entropy"}, call.return_entropy);
+    visit({"first_index"}, call.first_index);
+    visit({"vocabulary"}, call.vocabulary);
   }
 
   static const char* name() { return "linear_log_prob"; }

@@ -4,7 +4,6 @@
 
 #include <limits>
 
-#include "rows/ops/norm.h"
 #include "torch/checks.h"
 #include "torch/execute.h"
 
@@ -22,7 +21,7 @@ double epsilon(const NormCall& call) {
 
 struct Outputs {
   at::Tensor result;
-  at::Tensor scales;
+  at::Tensor scales;  // during a launch, given ones too
   at::Tensor sum;
   at::Tensor mean;
   at::Tensor rstd;
@@ -70,11 +69,9 @@ void launch(const NormCall& call, const Outputs& outputs) {
   operands[Op::kSum] = writable_view_of(outputs.sum);
   operands[Op::kMean] = view_of(outputs.mean);
   operands[Op::kRstd] = view_of(outputs.rstd);
-  operands[Op::kInput] = view_of(call.input);
-  operands[Op::kSkip] = view_of(call.skip);
-  operands[Op::kWeight] = view_of(call.weight);
-  operands[Op::kBias] = view_of(call.bias);
-  operands[Op::kInputBias] = view_of(call.input_bias);
+  NormCall::for_each_operand(call, [&](const Parameter& parameter, const at::Tensor& tensor) {
+    operands[parameter.feature] = view_of(tensor);
+  });
   const std::span<const int64_t> shape = operands[Op::kInput].sizes;
 
   Op op;
@@ -92,19 +89,17 @@ void launch(const NormCall& call, const Outputs& outputs) {
   op.sum_dtype = dtype_of(call.sum_dtype());
   op.rounded_dtype = operands[call.quantized_dtype ? Op::kInput : Op::kResult].dtype;
   Features& features = op.rows.features;
-  features.set(Op::kCentered, call.centered);
+  for_each_of<bool>(call, [&](const Parameter& parameter, bool on) {
+    if (parameter.feature >= 0) features.set(parameter.feature, on);
+  });
   features.set(Op::kStrict, call.strict && (call.skip.defined() || call.input_bias.defined() ||
                                             call.input_scale.defined()));
   features.set(Op::kScalesSkip, call.skip_scale != 1);
   features.set(Op::kOffsetsWeight, call.weight_offset != 0);
-  features.set(Op::kRoundsBeforeWeight, call.round_before_weight);
   if constexpr (std::is_same_v<Op, ServingNorm>) {
-    operands[Op::kInputScale] = view_of(call.input_scale);
-    operands[Op::kGate] = view_of(call.gate);
-    operands[Op::kScale] = view_of(outputs.scales.defined() ? outputs.scales : call.given_scale);
+    operands[Op::kScale] = view_of(outputs.scales);
     op.scaled_dtype = dtype_of(call.scaled_dtype());
-    features.set(Op::kGateFirst, call.gate_first);
-    if (outputs.scales.defined()) {
+    if (outputs.scales.defined() && call.computes_scales()) {
       features.set(outputs.scales.size(-1) > 1 ? Op::kScalePerGroup : Op::kScalePerRow);
       op.group_size = static_cast<uint8_t>(call.group_size.value_or(0));
     }
@@ -112,32 +107,10 @@ void launch(const NormCall& call, const Outputs& outputs) {
   execute(op, shape, operands, call.input.device());
 }
 
-// Groups of another size than the kernel can measure as it stores become the rows of a second one.
-void launch_in_two_steps(const NormCall& call, const Outputs& outputs) {
-  const at::Tensor values = new_output(call.input.sym_sizes(), at::kFloat, call.input);
-  launch<ServingNorm>(call, {values, {}, outputs.sum, outputs.mean, outputs.rstd});
-
-  const std::array tensors{values.unflatten(-1, {-1, *call.group_size}),
-                           outputs.result.unflatten(-1, {-1, *call.group_size}),
-                           outputs.scales.unsqueeze(-1)};
-  Operands operands;
-  operands[ServingNorm::kInput] = view_of(tensors[0]);
-  operands[ServingNorm::kResult] = writable_view_of(tensors[1]);
-  operands[ServingNorm::kScale] = view_of(tensors[2]);
-  ServingNorm op;
-  op.rows.features.set(ServingNorm::kUnnormalized);
-  op.rows.features.set(ServingNorm::kScalePerRow);
-  execute(op, operands[ServingNorm::kInput].sizes, operands, values.device());
-}
-
 void launch(const NormCall& call, const Outputs& outputs) {
-  if (call.group_size && outputs.scales.size(-1) > 1 && !Norm::is_group_size(*call.group_size)) {
-    launch_in_two_steps(call, outputs);
-  } else if (call.quantized_dtype || call.input_scale.defined() || call.gate.defined()) {
-    launch<ServingNorm>(call, outputs);
-  } else {
-    launch<Norm>(call, outputs);
-  }
+  const bool serving =
+      outputs.scales.defined() || call.input_scale.defined() || call.gate.defined();
+  serving ? launch<ServingNorm>(call, outputs) : launch<Norm>(call, outputs);
 }
 
 // The kernels normalise one dimension. Merging several copies a tensor only if its strides
@@ -147,15 +120,12 @@ void launch_flattened(NormCall call, const Outputs& outputs) {
   const auto flatten = [rank](at::Tensor& tensor) {
     if (tensor.defined()) tensor = tensor.flatten(-std::min(rank, tensor.dim()));
   };
-  const at::IntArrayRef row = call.input.sizes().slice(call.input.dim() - rank);
-  NormCall::for_each_operand(call, [&](const char*, at::Tensor& tensor) {
-    if (!tensor.defined()) return;
+  const at::DimVector row(call.input.sizes().slice(call.input.dim() - rank));
+  NormCall::for_each_operand(call, [&](const Parameter&, at::Tensor& tensor) {
     at::DimVector shape(tensor.sizes().slice(0, std::max<int64_t>(tensor.dim() - rank, 0)));
     shape.append(row.begin(), row.end());
     flatten(tensor = tensor.expand(shape));
   });
-  flatten(call.input);
-  flatten(call.given_scale);
   Outputs flat = outputs;
   for (at::Tensor* tensor : flat.all()) flatten(*tensor);
   launch(call, flat);
@@ -185,19 +155,61 @@ NormCall with_rounded_scalars(const NormCall& call) {
   return rounded;
 }
 
-void compute(const NormCall& call, const Outputs& outputs) {
+void normalize(const NormCall& call, const Outputs& outputs) {
+  if (is_scalar(call.skip) || is_scalar(call.input_bias) || is_scalar(call.input_scale)) {
+    normalize(with_rounded_scalars(call), outputs);
+  } else {
+    call.normalized_rank() > 1 ? launch_flattened(call, outputs) : launch(call, outputs);
+  }
+  if (call.rotary.cos.defined()) call.rotary.turn(outputs.result);
+}
+
+// Quantises contiguous values in a launch of its own, whose rows are what shares a scale.
+void quantize(const NormCall& call, const at::Tensor& values, const Outputs& outputs) {
+  const auto first = -static_cast<int64_t>(call.normalized_rank());
+  const auto in_groups = [&](const at::Tensor& tensor, int64_t size) {
+    return (tensor.dim() == 0 ? tensor : tensor.flatten(std::max(first, -tensor.dim())))
+        .unsqueeze(0)
+        .unflatten(-1, {-1, size});
+  };
+  const int64_t size = call.group_size.value_or(call.width().expect_int());
+  const std::array tensors{in_groups(values, size), in_groups(outputs.result, size),
+                           in_groups(outputs.scales, 1)};
+  Operands operands;
+  operands[ServingNorm::kInput] = view_of(tensors[0]);
+  operands[ServingNorm::kResult] = writable_view_of(tensors[1]);
+  operands[ServingNorm::kScale] = view_of(tensors[2]);
+  ServingNorm op;
+  op.rows.features.set(ServingNorm::kUnnormalized);
+  op.rows.features.set(ServingNorm::kScalePerRow, call.computes_scales());
+  execute(op, operands[ServingNorm::kInput].sizes, operands, values.device());
+  if (!outputs.result.is_alias_of(tensors[1])) outputs.result.copy_(tensors[1].view_as(values));
+}
+
+// Whether the norm's kernel can quantise as it stores.
+bool quantizes_at_once(const NormCall& call, const Outputs& outputs) {
+  const bool odd_groups =
+      call.group_size && outputs.scales.size(-1) > 1 && !Norm::is_group_size(*call.group_size);
+  return !odd_groups && !call.rotary.cos.defined();
+}
+
+void compute(const NormCall& call, Outputs& outputs) {
   if (call.input.numel() == 0) {
     for (const at::Tensor& statistic : {outputs.mean, outputs.rstd}) {
       if (statistic.defined()) statistic.fill_(std::numeric_limits<float>::quiet_NaN());
     }
     if (outputs.scales.defined()) outputs.scales.fill_(FLT_MIN);
-  } else if (is_scalar(call.skip) || is_scalar(call.input_bias) || is_scalar(call.input_scale)) {
-    compute(with_rounded_scalars(call), outputs);
-  } else if (call.normalized_rank() > 1) {
-    launch_flattened(call, outputs);
-  } else {
-    launch(call, outputs);
+    return;
   }
+  if (call.given_scale.defined()) outputs.scales = call.given_scale;
+  if (!call.quantized_dtype || quantizes_at_once(call, outputs)) {
+    normalize(call, outputs);
+  } else {
+    const at::Tensor values = new_output(call.input.sym_sizes(), at::kFloat, call.input);
+    normalize(call, {values, {}, outputs.sum, outputs.mean, outputs.rstd});
+    quantize(call, values, outputs);
+  }
+  if (call.given_scale.defined()) outputs.scales.reset();
 }
 
 }  // namespace

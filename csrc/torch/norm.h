@@ -5,7 +5,10 @@
 
 #include <optional>
 
+#include "rows/ops/norm.h"
+#include "torch/arguments.h"
 #include "torch/outputs.h"
+#include "torch/rotary.h"
 
 namespace fused_norm {
 
@@ -36,46 +39,48 @@ struct NormCall {
   std::optional<int64_t> group_size;
   // The functions always ask for this layout. Stored programs may rely on row-major scales.
   bool column_major_scales = false;
+  Rotary rotary;
 
   at::Tensor out;
   bool in_place = false;  // the sum goes to skip
 
-  // In the order of the operators' schemas.
-  template <class Visit>
-  void for_each_argument(Visit&& visit) {
-    visit("input", input);
-    visit("skip", skip);
-    visit("weight", weight);
-    visit("bias", bias);
-    visit("eps", eps);
-    visit("normalized_shape", normalized_shape);
-    visit("centered", centered);
-    visit("input_bias", input_bias);
-    visit("skip_scale", skip_scale);
-    visit("strict", strict);
-    visit("return_sum", return_sum);
-    visit("return_stats", return_stats);
-    visit("weight_offset", weight_offset);
-    visit("round_before_weight", round_before_weight);
-    visit("out_dtype", out_dtype);
-    visit("input_scale", input_scale);
-    visit("gate", gate);
-    visit("gate_first", gate_first);
-    visit("quantize.dtype", quantized_dtype);
-    visit("quantize.scale", given_scale);
-    visit("quantize.group_size", group_size);
-    visit("column_major_scales", column_major_scales);
+  // The table of options; see arguments.h. A tensor with a slot broadcasts to input, and is
+  // checked, flattened and handed to the kernel. A bool with a bit sets that.
+  static void for_each_argument(auto& call, auto&& visit) {
+    using enum Need;
+    using Op = NormFields;
+    visit({"input", kPresent, Op::kInput}, call.input);
+    visit({"skip", kGiven, Op::kSkip}, call.skip);
+    visit({"weight", kGiven, Op::kWeight}, call.weight);
+    visit({"bias", kGiven, Op::kBias}, call.bias);
+    visit({"eps", kGiven}, call.eps);
+    visit({"normalized_shape", kGiven}, call.normalized_shape);
+    visit({"centered", kGiven, Op::kCentered}, call.centered);
+    visit({"input_bias", kOptional, Op::kInputBias}, call.input_bias);
+    visit({"skip_scale"}, call.skip_scale);
+    visit({"strict"}, call.strict);
+    visit({"return_sum"}, call.return_sum);
+    visit({"return_stats"}, call.return_stats);
+    visit({"weight_offset"}, call.weight_offset);
+    visit({"round_before_weight", kOptional, Op::kRoundsBeforeWeight}, call.round_before_weight);
+    visit({"out_dtype"}, call.out_dtype);
+    visit({"input_scale", kOptional, Op::kInputScale}, call.input_scale);
+    visit({"gate", kOptional, Op::kGate}, call.gate);
+    visit({"gate_first", kOptional, Op::kGateFirst}, call.gate_first);
+    visit({.name = "code_dtype", .label = "quantize.dtype"}, call.quantized_dtype);
+    visit({.name = "code_scale", .label = "quantize.scale"}, call.given_scale);
+    visit({.name = "group_size", .label = "quantize.group_size"}, call.group_size);
+    visit({"column_major_scales"}, call.column_major_scales);
+    visit({.name = "cos", .label = "rotary.cos"}, call.rotary.cos);
+    visit({.name = "sin", .label = "rotary.sin"}, call.rotary.sin);
+    visit({.name = "interleaved", .label = "rotary.interleaved"}, call.rotary.interleaved);
   }
 
-  // The tensors that broadcast to input.
-  template <class Call, class Visit>
-  static void for_each_operand(Call& call, Visit visit) {
-    visit("skip", call.skip);
-    visit("weight", call.weight);
-    visit("bias", call.bias);
-    visit("input_bias", call.input_bias);
-    visit("input_scale", call.input_scale);
-    visit("gate", call.gate);
+  // Calls visit(parameter, tensor) for the tensors that have a slot and are defined.
+  static void for_each_operand(auto& call, auto visit) {
+    for_each_of<at::Tensor>(call, [&](const Parameter& parameter, auto& tensor) {
+      if (parameter.feature >= 0 && tensor.defined()) visit(parameter, tensor);
+    });
   }
 
   // The Python function that makes such a call.

@@ -26,9 +26,11 @@ void check_shapes(const NormCall& call, const Checks& checks) {
   } else if (call.in_place) {
     checks.shape({"skip", call.skip}, shape, "input's shape to receive the sum");
   }
-  NormCall::for_each_operand(call, [&](const char* name, const at::Tensor& tensor) {
-    checks.broadcasts({name, tensor}, shape, "input's shape");
+  NormCall::for_each_operand(call, [&](const Parameter& parameter, const at::Tensor& tensor) {
+    if (&tensor != &call.input)
+      checks.broadcasts({parameter.label, tensor}, shape, "input's shape");
   });
+  call.rotary.check(checks, shape.slice(0, shape.size() - 1), shape.back());
   checks.allocatable(shape, call.result_dtype());
   if (call.return_sum) checks.allocatable(shape, call.sum_dtype());
 }
@@ -80,19 +82,28 @@ void check_targets(const NormCall& call, const Checks& checks) {
   if (!call.in_place && !call.out.defined()) return;
   const Argument input{"input", call.input};
   const Argument skip{"skip", call.skip};
-  const std::initializer_list<Argument> others{
-      {"weight", call.weight},           {"bias", call.bias}, {"input_bias", call.input_bias},
-      {"input_scale", call.input_scale}, {"gate", call.gate}, {"quantize.scale", call.given_scale}};
   const Argument out{"out", call.out};
+  const auto apart_from_the_rest = [&](Argument target) {
+    for_each_of<at::Tensor>(call, [&](const Parameter& parameter, const at::Tensor& tensor) {
+      if (tensor.defined() && &tensor != &call.input && &tensor != &call.skip)
+        checks.apart(target, {parameter.label, tensor});
+    });
+  };
   if (call.overwrites_input()) {
-    checks.writable(input, {}, {skip});
-    checks.writable(input, {}, others);
+    checks.writable(input);
+    checks.apart(input, skip);
+    apart_from_the_rest(input);
   }
   if (call.in_place) {
-    checks.writable(skip, {}, {input, out});
-    checks.writable(skip, {}, others);
+    checks.writable(skip);
+    checks.apart(skip, input);
+    checks.apart(skip, out);
+    apart_from_the_rest(skip);
   }
-  checks.writable(out, {input, skip}, others);
+  checks.writable(out);
+  checks.same_or_apart(out, input);
+  checks.same_or_apart(out, skip);
+  apart_from_the_rest(out);
 }
 
 }  // namespace
@@ -130,9 +141,9 @@ void NormCall::check() const {
   TORCH_CHECK_TYPE(eps || !centered, name(), ": eps is None; it must be a number");
   const Checks checks(name(), {"input", input});
   if (!normalized_shape || in_place) checks.present({"skip", skip});
-  checks.floating({"input", input});
-  for_each_operand(
-      *this, [&](const char* name, const at::Tensor& tensor) { checks.floating({name, tensor}); });
+  for_each_operand(*this, [&](const Parameter& parameter, const at::Tensor& tensor) {
+    checks.floating({parameter.label, tensor});
+  });
   check_result(*this, checks);
   if (eps && !(*eps >= 0)) checks.fail("eps is ", *eps, "; it must be zero or positive");
   checks.finite("eps", eps.value_or(0));

@@ -5,6 +5,7 @@
 
 #include <optional>
 
+#include "torch/arguments.h"
 #include "torch/checks.h"
 #include "torch/outputs.h"
 
@@ -23,14 +24,12 @@ struct SoftmaxOptions {
   bool masks() const { return bias.defined() || mask.defined() || is_causal; }
   float empty_divisor() const { return masks() && !empty_is_nan ? 1 : NAN; }
 
-  // In the order of the operators' schemas.
-  template <class Visit>
-  void for_each_option(Visit&& visit) {
-    visit("scale", scale);
-    visit("bias", bias);
-    visit("mask", mask);
-    visit("is_causal", is_causal);
-    visit("log", log);
+  static void for_each_option(auto& call, auto&& visit) {
+    visit({"scale"}, call.scale);
+    visit({"bias"}, call.bias);
+    visit({"mask"}, call.mask);
+    visit({"is_causal"}, call.is_causal);
+    visit({"log"}, call.log);
   }
 
   void check(const Checks& checks, c10::SymIntArrayRef shape, const char* meaning) const;
@@ -51,13 +50,12 @@ struct SoftmaxCall : SoftmaxOptions {
   int64_t dim = -1;
   std::optional<at::ScalarType> dtype;
 
-  template <class Visit>
-  void for_each_argument(Visit&& visit) {
-    visit("input", input);
-    visit("dim", dim);
-    for_each_option(visit);
-    visit("dtype", dtype);
-    visit("empty_is_nan", empty_is_nan);
+  static void for_each_argument(auto& call, auto&& visit) {
+    visit({"input", Need::kPresent}, call.input);
+    visit({"dim", Need::kGiven}, call.dim);
+    for_each_option(call, visit);
+    visit({"dtype"}, call.dtype);
+    visit({"empty_is_nan"}, call.empty_is_nan);
   }
 
   const char* name() const { return log ? "log_softmax" : "softmax"; }

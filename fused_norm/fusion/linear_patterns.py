@@ -111,7 +111,7 @@ def _activate(layer: Layer) -> str | None:
     gated = len(layers) == 2
     operands: Any = layer.input, [each.weight for each in layers], [each.bias for each in layers]
     call = Call(
-        _NORM_LINEAR, NormLinearArguments(*operands)._replace(activation=activation, gated=gated)
+        _NORM_LINEAR, NormLinearArguments(*operands, [], [], [], activation=activation, gated=gated)
     )
     if pays(layers, adds=False) and _replace(result, call):
         return f"{'gated ' if gated else ''}linear + {activation}"

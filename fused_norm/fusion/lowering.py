@@ -29,7 +29,7 @@ def mark(graph: Graph) -> None:
 
 
 def _call(*arguments: Any) -> tuple[Tensor, ...]:
-    outputs = _dispatch.norm(None, None, False, *arguments)
+    outputs = _dispatch.norm(None, None, None, False, *arguments)
     return outputs if isinstance(outputs, tuple) else (outputs,)
 
 

@@ -61,7 +61,7 @@ def call_directly(graph: Graph) -> None:
         if call.return_stats or call.code_dtype:  # no pattern's, but the user's own call
             continue
         with graph.inserting_before(node):
-            direct = graph.call_function(_dispatch.norm, (None, None, False, *call))
+            direct = graph.call_function(_dispatch.norm, (None, None, None, False, *call))
         for output in list(node.users):
             if call.return_sum:
                 output.replace_input_with(node, direct)

@@ -78,8 +78,8 @@ class Row {
     if constexpr (kResident) {
       // Only scales look at a result twice.
       kept_ = has(Op::kScalePerRow) || has(Op::kScalePerGroup);
+      if (!cached_) reduce(Sum{}, [](const Tile& x) { return x; });
       if (kept_) {
-        if (!cached_) reduce(Sum{}, [](const Tile& x) { return x; });
         finish([&](const Io& io, const Tile& x, const auto& affine) {
           result(io, x, affine).store(cache_ + io.first);
         });

@@ -18,7 +18,7 @@ FN_OUT_OF_LINE void run_as(const Op& shared_op, uint32_t begin, uint32_t end) {
   const Op op = shared_op;  // stores cannot alias a local, so its fields stay in registers
   auto* const values = reinterpret_cast<typename Io::Real*>(thread_cache());
   for (uint32_t index = begin; index < end; ++index) {
-    Row<Op, Io, kSpecialization, kResident> row(op, index, values);
+    Row<Op, Io, kSpecialization, kResident && Op::kReduces> row(op, index, values);
     op.run(row);
   }
 }

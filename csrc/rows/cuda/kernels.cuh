@@ -35,8 +35,7 @@ template <class Op, class Io, Scope kScope, bool kStreaming = false>
 const void* entry_in_scope(Features features) {
   constexpr Variant kVariant{Io::kAccess, Io::kLength,         Io::kVectors, kScope,
                              kStreaming,  Op::kStreamedInputs, Op::kHeavy};
-  // An operation without outputs reads only its own workspace, which never runs across memory.
-  if constexpr (!kVariant.exists() || (Op::kOutputs == 0 && kScope == Scope::kAcross)) {
+  if constexpr (!kVariant.exists() || (kMinor<Op> && kScope == Scope::kAcross)) {
     return nullptr;
   } else {
     return specialized_entry<Op, Io, kVariant>(features);

@@ -23,7 +23,7 @@ const void* mixed_kernel(const RowPlan& plan, Features features);
 template <class Op>
 const void* row_kernel_for(const RowPlan& plan, const Rows& rows) {
   const DType dtype = rows.dtype(0);
-  if constexpr (kGeneralIndex<Op> != 0) {
+  if constexpr (!kMinor<Op>) {
     if (plan.access < Access::kMixed) {
       if (dtype == DType::kFloat16) return uniform_kernel<Op, DType::kFloat16>(plan, rows.features);
       if (dtype == DType::kBFloat16)

@@ -40,6 +40,7 @@ struct NormFields {
   // Slots below this are read once per row, so fetching them early pays.
   static constexpr int kStreamedInputs = 2;
   static constexpr int kOutputs = 2;  // from kResult on
+  static constexpr bool kReduces = true;
   static constexpr bool kIgnoresMinusInfinity = false;
   static constexpr Features kParameters{bits_of(kWeight, kBias)};
 

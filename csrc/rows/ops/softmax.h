@@ -4,29 +4,9 @@
 #include <cmath>
 
 #include "core/online_softmax.h"
-#include "rows/rows.h"
+#include "rows/ops/bare.h"
 
 namespace fused_norm {
-
-// The parts of a row operation that one without affine parameters or a second output leaves out.
-struct BareRowOperation {
-  static constexpr bool kHeavy = false;
-  static constexpr bool kIgnoresMinusInfinity = true;  // in every reduction
-  static constexpr Features kParameters{};
-
-  static constexpr Specialization relax(Specialization spec, Detail) { return spec; }
-
-  template <class Io>
-  FN_KERNEL void loaded(const Io&, const typename Io::Tile&) const {}
-  template <class Io, class Tile>
-  FN_KERNEL Tile prepare(const Io&, const Tile& tile, int) const {
-    return tile;
-  }
-  template <class Io>
-  FN_KERNEL int request_rest(const Io&) const {
-    return 0;
-  }
-};
 
 struct Softmax : BareRowOperation {
   enum Slot : int {

@@ -19,14 +19,14 @@ class ArgumentReader {
       : next_(objects), end_(objects + count) {}
 
   template <class T>
-  void operator()(const char* name, T& field) {
+  void operator()(const Parameter& parameter, T& field) {
     if (next_ == end_) return;
     culprit_ = *next_++;
     expected_ = nullptr;
     read(culprit_, field);
     if (expected_ != nullptr && error_.empty()) {
-      error_ =
-          c10::str(name, " is of type ", Py_TYPE(culprit_)->tp_name, "; it must be ", expected_);
+      error_ = c10::str(parameter.label, " is of type ", Py_TYPE(culprit_)->tp_name,
+                        "; it must be ", expected_);
     }
   }
 

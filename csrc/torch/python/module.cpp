@@ -22,9 +22,9 @@ PyObject* norm(PyObject*, PyObject* const* objects, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   NormCall call;
   ArgumentReader reader(objects, count);
-  reader("out", call.out);
-  reader("in_place", call.in_place);
-  call.for_each_argument(reader);
+  reader({"out"}, call.out);
+  reader({"in_place"}, call.in_place);
+  NormCall::for_each_argument(call, reader);
   return run_eagerly(call, reader, call.targets());
   END_HANDLE_TH_ERRORS
 }
@@ -34,7 +34,7 @@ PyObject* functional(PyObject*, PyObject* const* objects, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   Call call;
   ArgumentReader reader(objects, count);
-  call.for_each_argument(reader);
+  Call::for_each_argument(call, reader);
   return run_eagerly(call, reader);
   END_HANDLE_TH_ERRORS
 }
