@@ -9,6 +9,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from fused_norm import _composite  # noqa: F401
 from fused_norm._dispatch import Quantize, Rotary
 from fused_norm._extension import build_info
+from fused_norm.heads import linear_log_prob, linear_sample, linear_top_k
 from fused_norm.linear_modules import LayerNormLinear, LinearSkip, RMSNormLinear
 from fused_norm.linears import layer_norm_linear, linear, linear_skip, rms_norm_linear
 from fused_norm.modules import LayerNorm, LinearSoftmax, RMSNorm, SkipLayerNorm, SkipRMSNorm
@@ -20,7 +21,7 @@ from fused_norm.norms import (
     skip_rms_norm,
     skip_rms_norm_,
 )
-from fused_norm.softmaxes import gemm_softmax, linear_log_prob, log_softmax, softmax
+from fused_norm.softmaxes import gemm_softmax, log_softmax, softmax
 
 if TYPE_CHECKING:
     from fused_norm.fusion import InductorPass, Report, fuse, fuse_graph, unfuse
@@ -46,7 +47,9 @@ __all__ = [
     "layer_norm_linear",
     "linear",
     "linear_log_prob",
+    "linear_sample",
     "linear_skip",
+    "linear_top_k",
     "log_softmax",
     "rms_norm",
     "rms_norm_linear",

@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_norm._operators import (
+    LEAST_TEMPERATURE,
+    RANDOM_BITS,
     Arguments,
     NormArguments,
     normalized_rank,
@@ -190,6 +192,10 @@ def quantize(quotients: Tensor, dtype: torch.dtype) -> Tensor:
     return quotients.clamp(*code_range(dtype)).to(dtype)
 
 
+def capped(x: Tensor, softcap: float | None) -> Tensor:
+    return x if softcap is None else _scaled(_scaled(x, 1 / softcap).tanh(), softcap)
+
+
 class Softmax(NamedTuple):
     logits: Tensor
     result: Tensor
@@ -204,9 +210,10 @@ def softmax(
     is_causal: bool = False,
     log: bool = False,
     empty_is_nan: bool = False,
+    softcap: float | None = None,
 ) -> Softmax:
     """In the precision of `x`."""
-    logits = _scaled(x, scale)
+    logits = capped(_scaled(x, scale), softcap)
     if bias is not None:
         logits = logits + bias.to(x.dtype)
     if is_causal:
@@ -226,9 +233,36 @@ def softmax_statistics(logits: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return logits.amax(dim, keepdim=True), logits.logsumexp(dim, keepdim=True)
 
 
-def head_bias(bias: Tensor | None, scale: float, precision: torch.dtype) -> Tensor | None:
-    """linear_log_prob scales its bias too. This is that bias as a softmax takes it."""
-    return None if bias is None else _scaled(bias.to(precision), scale)
+def temperatures(call: Arguments) -> Tensor:
+    """A head's, shaped to divide its logits."""
+    if call.temperatures is None:
+        return torch.full([1], call.temperature, dtype=torch.float64, device=call.input.device)
+    given: Tensor = call.temperatures.unsqueeze(-1)
+    return given.double()
+
+
+def head_logits(call: Arguments, precision: torch.dtype) -> Tensor:
+    bias = None if call.bias is None else call.bias.to(precision)
+    logits = F.linear(call.input.to(precision), call.weight.to(precision), bias)
+    logits = capped(_scaled(logits, call.scale), call.softcap)
+    if call.temperatures is None and call.temperature == 1:
+        return logits
+    return logits / temperatures(call).clamp(min=LEAST_TEMPERATURE).to(precision)
+
+
+def draw(logits: Tensor, randomness: Tensor, greedy: Tensor) -> Tensor:
+    """For each row, a column from its softmax. All but `logits` end in a dimension of 1."""
+    uniform = (randomness.double() * _constant(2.0**-RANDOM_BITS, logits.double())).where(
+        ~greedy, 0
+    )
+    sums = logits.double().softmax(-1).cumsum(-1)
+    total = sums[..., -1:]
+    return ((sums < total) & (sums <= uniform * total)).sum(-1, keepdim=True)
+
+
+def sampled_log_probs(log_probs: Tensor, greedy: Tensor) -> Tensor:
+    """A greedy token is certain, even among ties."""
+    return log_probs.masked_fill(greedy & ~log_probs.isnan(), 0)
 
 
 def at_target(values: Tensor, target: Tensor, ignore_index: int) -> Tensor:

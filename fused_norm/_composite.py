@@ -99,59 +99,56 @@ def _writing_norm(
     return (*new, *[call.input.new_empty(0) for _ in range(returns - len(new))])
 
 
-def _softmax(
-    input: Tensor,
-    dim: int,
-    scale: float = 1.0,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    is_causal: bool = False,
-    log: bool = False,
-    dtype: torch.dtype | None = None,
-    empty_is_nan: bool = False,
-) -> list[Tensor]:
-    rounds_once = scale == 1 and bias is None and dtype in (None, input.dtype)
-    x = input if rounds_once else input.to(working_dtype(input, bias, dtype))
-    steps = _arithmetic.softmax(x, dim, scale, bias, mask, is_causal, log, empty_is_nan)
-    return [steps.result.to(dtype or input.dtype)]
+def _softmax_steps(x: Tensor, dim: int, call: Arguments) -> _arithmetic.Softmax:
+    masks = call.bias, call.mask, call.is_causal
+    return _arithmetic.softmax(
+        x, dim, call.scale, *masks, call.log, call.empty_is_nan, call.softcap
+    )
 
 
-def _gemm_softmax(
-    a: Tensor,
-    b: Tensor,
-    scale: float = 1.0,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    is_causal: bool = False,
-    log: bool = False,
-    out_dtype: torch.dtype | None = None,
-    return_stats: bool = False,
-    empty_is_nan: bool = False,
-) -> list[Tensor]:
-    precision = working_dtype(a, b, bias, out_dtype)
-    product = a.to(precision) @ b.to(precision)
-    steps = _arithmetic.softmax(product, -1, scale, bias, mask, is_causal, log, empty_is_nan)
-    result = steps.result.to(out_dtype or torch.promote_types(a.dtype, b.dtype))
-    statistics = _arithmetic.softmax_statistics(steps.logits, -1) if return_stats else ()
+def _softmax(call: Arguments) -> list[Tensor]:
+    input, dtype = call.input, call.dtype or call.input.dtype
+    bare = call.scale == 1 and call.bias is None and call.softcap is None
+    x = input if bare and dtype == input.dtype else input.to(working_dtype(input, call.bias, dtype))
+    return [_softmax_steps(x, call.dim, call).result.to(dtype)]
+
+
+def _gemm_softmax(call: Arguments) -> list[Tensor]:
+    a, b = call.a, call.b
+    precision = working_dtype(a, b, call.bias, call.out_dtype)
+    steps = _softmax_steps(a.to(precision) @ b.to(precision), -1, call)
+    result = steps.result.to(call.out_dtype or torch.promote_types(a.dtype, b.dtype))
+    statistics = _arithmetic.softmax_statistics(steps.logits, -1) if call.return_stats else ()
     return [result, *(statistic.float() for statistic in statistics)]
 
 
-def _linear_log_prob(
-    input: Tensor,
-    weight: Tensor,
-    target: Tensor,
-    bias: Tensor | None = None,
-    scale: float = 1.0,
-    ignore_index: int = -100,
-    return_entropy: bool = False,
-) -> list[Tensor]:
-    precision = working_dtype(input, weight, bias)
-    product = F.linear(input.to(precision), weight.to(precision))
-    bias = _arithmetic.head_bias(bias, scale, precision)
-    logs = _arithmetic.softmax(product, -1, scale, bias, log=True).result
-    outputs = [_arithmetic.at_target(logs, target, ignore_index)]
-    outputs += [_arithmetic.entropy_terms(logs).sum(-1)] if return_entropy else []
+def _logits(call: Arguments) -> Tensor:
+    return _arithmetic.head_logits(call, working_dtype(call.input, call.weight, call.bias))
+
+
+def _linear_log_prob(call: Arguments) -> list[Tensor]:
+    logs = _logits(call).log_softmax(-1)
+    outputs = [_arithmetic.at_target(logs, call.target, call.ignore_index)]
+    outputs += [_arithmetic.entropy_terms(logs).sum(-1)] if call.return_entropy else []
     return [output.float() for output in outputs]
+
+
+def _linear_top_k(call: Arguments) -> list[Tensor]:
+    logits = _logits(call)
+    indices = logits.topk(call.k).indices  # ONNX's TopK gives ties to the lowest index
+    return [logits.log_softmax(-1).gather(-1, indices).float(), indices]
+
+
+def _linear_sample(call: Arguments) -> list[Tensor]:
+    logits = _logits(call)
+    greedy = _arithmetic.temperatures(call) <= _operators.LEAST_TEMPERATURE
+    if call.top_k is None:
+        tokens = _arithmetic.draw(logits, call.randomness[..., :1], greedy)
+    else:
+        best, indices = logits.topk(call.top_k)
+        tokens = indices.gather(-1, _arithmetic.draw(best, call.randomness[..., :1], greedy))
+    log_probs = _arithmetic.sampled_log_probs(logits.log_softmax(-1).gather(-1, tokens), greedy)
+    return [tokens.squeeze(-1), log_probs.squeeze(-1).float()]
 
 
 def _norm_linear(call: Arguments) -> list[Tensor]:
@@ -169,9 +166,11 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "norm_": lambda *args: _writing_norm(None, True, NormArguments(*args), 2),
     "norm_out": lambda out, *args: _writing_norm(out, False, NormArguments(*args), 4),
     "norm_skip_": lambda out, *args: _writing_norm(out, True, NormArguments(*args), 4),
-    "softmax": _softmax,
-    "gemm_softmax": _gemm_softmax,
-    "linear_log_prob": _linear_log_prob,
+    "softmax": lambda *args: _softmax(_operators.SoftmaxArguments(*args)),
+    "gemm_softmax": lambda *args: _gemm_softmax(_operators.GemmSoftmaxArguments(*args)),
+    "linear_log_prob": lambda *args: _linear_log_prob(_operators.LogProbArguments(*args)),
+    "linear_top_k": lambda *args: _linear_top_k(_operators.TopKArguments(*args)),
+    "linear_sample": lambda *args: _linear_sample(_operators.SampleArguments(*args)),
     "norm_linear": lambda *args: _norm_linear(NormLinearArguments(*args)),
     "linear_skip": _linear_skip,
 }

@@ -178,7 +178,7 @@ def _padded_mask(
 
 
 def softmax(*arguments: Any) -> list[Tensor]:
-    input, dim, scale, bias, mask, is_causal, log, dtype = arguments
+    input, dim, scale, bias, mask, is_causal, log, dtype, _, softcap = arguments
     tensors = {"input": input, "bias": bias, "mask": mask}
     sequences = _Sequences("log_softmax" if log else "softmax", tensors)
     sequences.require_jagged("input", input)
@@ -191,17 +191,17 @@ def softmax(*arguments: Any) -> list[Tensor]:
     dim = dim - rank if dim > 0 else dim
     if _line_up(sequences, tensors, ragged) and dim != ragged and not (is_causal and ragged >= -2):
         input, bias, mask = (_packed(tensor, rank) for tensor in (input, bias, mask))
-        (result,) = operators.softmax.default(input, dim, scale, bias, mask, is_causal, log, dtype)
+        (result,) = operators.softmax.default(input, dim, scale, bias, mask, *arguments[5:])
         return [sequences.nest(result, ragged)]
     padding, empty_is_nan = _Padding(sequences), False
     if dim == ragged:
         mask, empty_is_nan = _padded_mask(padding, rank, dim, bias, mask, is_causal)
     input, bias, mask = (padding.pad(tensor) for tensor in (input, bias, mask))
-    options = (scale, bias, mask, is_causal, log, dtype, empty_is_nan)
+    options = (scale, bias, mask, is_causal, log, dtype, empty_is_nan, softcap)
     return [padding.nest(operators.softmax.default(input, dim, *options)[0], ragged)]
 
 
-def _ragged_dim_of_product(sequences: _Sequences, a: Any, b: Any) -> tuple[int | None, bool]:
+def _ragged_dim_of_gemm(sequences: _Sequences, a: Any, b: Any) -> tuple[int | None, bool]:
     """None if the product sums over it; and whether the factors can be packed."""
     if not is_nested(b):
         sequences.require_jagged("a", a)
@@ -225,7 +225,7 @@ def gemm_softmax(*arguments: Any) -> list[Tensor]:
     a, b, scale, bias, mask, is_causal, *rest = arguments
     masks = {"bias": bias, "mask": mask}
     sequences = _Sequences("gemm_softmax", {"a": a, "b": b} | masks)
-    ragged, packable = _ragged_dim_of_product(sequences, a, b)
+    ragged, packable = _ragged_dim_of_gemm(sequences, a, b)
     rank = sequences.model.dim()
     if ragged is not None:
         packable = _line_up(sequences, masks, ragged) and packable
@@ -239,7 +239,7 @@ def gemm_softmax(*arguments: Any) -> list[Tensor]:
     if ragged == -1:
         mask, empty_is_nan = _padded_mask(padding, rank, -1, bias, mask, is_causal)
     a, b, bias, mask = (padding.pad(tensor) for tensor in (a, b, bias, mask))
-    options = (scale, bias, mask, is_causal, *rest, empty_is_nan)
+    options = (scale, bias, mask, is_causal, *rest[:-2], empty_is_nan, rest[-1])
     result, *statistics = operators.gemm_softmax.default(a, b, *options)
     if ragged is None:
         return [result, *statistics]
@@ -248,26 +248,52 @@ def gemm_softmax(*arguments: Any) -> list[Tensor]:
     return [padding.nest(result, ragged), *statistics]
 
 
-def linear_log_prob(*arguments: Any) -> list[Tensor]:
-    input, weight, target, bias, *rest = arguments
-    tensors = {"input": input, "target": target, "weight": weight, "bias": bias}
-    sequences = _Sequences("linear_log_prob", tensors)
+def _head(function: str, call: Arguments, extra_dims: int = 0) -> list[Tensor]:
+    """The results have `extra_dims` after those of the tokens."""
+    input, target = call.input, getattr(call, "target", None)
+    tensors = {"input": input, "target": target, "temperature": call.temperatures}
+    sequences = _Sequences(function, tensors | {"weight": call.weight, "bias": call.bias})
     for name in ("weight", "bias"):
-        if is_nested(tensors[name]):
+        if is_nested(getattr(call, name)):
             sequences.refuse(f"{name} is jagged; it must be dense")
     sequences.require_jagged("input", input)
-    sequences.require_jagged("target", target)
-    ragged = _ragged_dim(input) + 1  # in the target and the results
+    if target is not None:
+        sequences.require_jagged("target", target)
+    ragged = _ragged_dim(input) + 1  # among the tokens
     if ragged == 0:
         sequences.refuse(f"input has shape {list(input.shape)}; its last dimension must be dense")
-    if target.shape != input.shape[:-1]:
-        sequences.refuse_shape("target", target, ", without its last dimension")
+    for name in ("target", "temperature"):
+        tensor = tensors[name]
+        same_for_all = tensor is None or (not is_nested(tensor) and tensor.numel() == 1)
+        if not same_for_all and tensor.shape != input.shape[:-1]:
+            sequences.refuse_shape(name, tensor, ", without its last dimension")
+    if call.temperatures is not None and not is_nested(call.temperatures):
+        call = call._replace(temperatures=call.temperatures.view(()))
+
+    operator, dim = getattr(operators, function).default, ragged - extra_dims
     if input.lengths() is None:
-        input, target = input.values(), target.values()
-        outputs = operators.linear_log_prob.default(input, weight, target, bias, *rest)
-        return [sequences.nest(output, ragged) for output in outputs]
-    # What lies in the gaps need not be a valid target.
-    padding, ignore_index = _Padding(sequences), rest[1]
-    input, target = padding.pad(input), padding.pad(target, ignore_index)
-    outputs = operators.linear_log_prob.default(input, weight, target, bias, *rest)
-    return [padding.nest(output, ragged) for output in outputs]
+        outputs = operator(*(each.values() if is_nested(each) else each for each in call))
+        return [sequences.nest(output, dim) for output in outputs]
+    # What lies in the gaps need not be a valid target or temperature.
+    padding, fills = (
+        _Padding(sequences),
+        {"target": getattr(call, "ignore_index", 0), "temperatures": 1},
+    )
+    if function == "linear_sample":
+        call = call._replace(randomness=sequences.nest(call.randomness, ragged - 1))
+    outputs = operator(
+        *(padding.pad(each, fills.get(name, 0)) for name, each in call._asdict().items())
+    )
+    return [padding.nest(output, dim) for output in outputs]
+
+
+def linear_log_prob(*arguments: Any) -> list[Tensor]:
+    return _head("linear_log_prob", _operators.LogProbArguments(*arguments))
+
+
+def linear_top_k(*arguments: Any) -> list[Tensor]:
+    return _head("linear_top_k", _operators.TopKArguments(*arguments), extra_dims=1)
+
+
+def linear_sample(*arguments: Any) -> list[Tensor]:
+    return _head("linear_sample", _operators.SampleArguments(*arguments))

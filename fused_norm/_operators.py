@@ -16,6 +16,8 @@ NAMES = (
     "softmax",
     "gemm_softmax",
     "linear_log_prob",
+    "linear_top_k",
+    "linear_sample",
     "norm_linear",
     "linear_skip",
 )
@@ -36,6 +38,12 @@ NormLinearArguments = _named_tuple("NormLinearArguments", "norm_linear")
 SoftmaxArguments = _named_tuple("SoftmaxArguments", "softmax")
 GemmSoftmaxArguments = _named_tuple("GemmSoftmaxArguments", "gemm_softmax")
 LogProbArguments = _named_tuple("LogProbArguments", "linear_log_prob")
+TopKArguments = _named_tuple("TopKArguments", "linear_top_k")
+SampleArguments = _named_tuple("SampleArguments", "linear_sample")
+
+# linear_sample's `randomness` has this many numbers for each token, and they this many bits.
+DRAWS, RANDOM_BITS = 4, 53
+LEAST_TEMPERATURE = 2.0**-60  # a lower one is greedy
 
 
 def norm_before(call: Arguments) -> Arguments:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from fused_norm import _operators
+from fused_norm import _arithmetic, _operators
 from fused_norm._operators import Arguments, NormArguments
 
 operators = torch.ops.fused_norm
@@ -128,14 +129,14 @@ def _local_masks(
 
 
 def softmax(*arguments: Any) -> list[Tensor]:
-    input, dim, scale, bias, mask, is_causal, log, dtype = arguments
+    input, dim, scale, bias, mask, is_causal, log, *rest = arguments
     models = _checked(operators.softmax.default, arguments)
     whole = {dim % max(input.dim(), 1), input.dim() - 1 if is_causal else -1}
     layout = _Layout("log_softmax" if log else "softmax", arguments, input.shape, whole)
     for tensor in (input, bias, mask):
         layout.follow(tensor)
     masks = _local_masks(layout, mask, is_causal, input.device)
-    local = (layout.local(input), dim, scale, layout.local(bias), *masks, log, dtype)
+    local = (layout.local(input), dim, scale, layout.local(bias), *masks, log, *rest)
     return layout.join(operators.softmax.default(*local), models)
 
 
@@ -151,36 +152,117 @@ def gemm_softmax(*arguments: Any) -> list[Tensor]:
     return layout.join(operators.gemm_softmax.default(*local), models)
 
 
-def linear_log_prob(*arguments: Any) -> list[Tensor]:
-    input, weight, target, bias, _, ignore_index, _ = arguments
-    models = _checked(operators.linear_log_prob.default, arguments)
-    layout = _Layout("linear_log_prob", arguments, input.shape, {input.dim() - 1})
-    layout.follow(input)
-    layout.follow(target, shift=1)
-    mesh, vocabulary = layout.mesh, weight.shape[0]
-    # The head stays divided along one dimension of the mesh, if that leaves no process empty.
-    axis, size = None, vocabulary
-    for index, placement in enumerate(weight.placements if isinstance(weight, DTensor) else ()):
-        share = -(-vocabulary // mesh.size(index))
-        if axis is None and placement == Shard(0) and share * (mesh.size(index) - 1) < vocabulary:
-            axis, size, layout.dims[index] = index, share, None
-    head = [Shard(0) if index == axis else Replicate() for index in range(mesh.ndim)]
-    target = layout.local(target, shift=1)
-    bias = None if bias is None else layout.local_as(bias, head)
-    local = (layout.local(input), layout.local_as(weight, head), target, bias, *arguments[4:])
-    if axis is None:
-        return layout.join(operators.linear_log_prob.default(*local), models)
+class _Head(_Layout):
+    """A head stays divided along one dimension of the mesh, if that leaves no process empty.
 
-    own = operators.linear_log_prob.default(*local, mesh.get_local_rank(axis) * size, vocabulary)
-    gathered = DTensor.from_local(torch.stack(own)[None], mesh, head).full_tensor()
-    log_probs, *entropies, log_sums = gathered.unbind(1)
+    `call` has this process's tensors, whose vocabulary is at most `size` entries from `first` on.
+    """
+
+    def __init__(self, function: str, call: Arguments) -> None:
+        self.operator = getattr(operators, function).default
+        self.models = _checked(self.operator, call)
+        input, weight = call.input, call.weight
+        super().__init__(function, call, input.shape, {input.dim() - 1})
+        self.follow(input)
+        self.follow(getattr(call, "target", None), shift=1)
+        self.axis, self.size, self.first = None, weight.shape[0], 0
+        for axis, placement in enumerate(weight.placements if isinstance(weight, DTensor) else ()):
+            parts = self.mesh.size(axis)
+            share = -(-self.size // parts)
+            if self.axis is None and placement == Shard(0) and share * (parts - 1) < self.size:
+                self.axis, self.size, self.dims[axis] = axis, share, None
+                self.first = self.mesh.get_local_rank(axis) * share
+        self.parts = [Shard(0) if i == self.axis else Replicate() for i in range(self.mesh.ndim)]
+
+        def local(name: str, argument: Any) -> Any:
+            if name in ("weight", "bias") and argument is not None:
+                return self.local_as(argument, self.parts)
+            return self.local(argument, shift=int(name in ("target", "temperatures")))
+
+        self.call = type(call)(*(local(name, each) for name, each in call._asdict().items()))
+
+    def run(self) -> list[Tensor]:
+        """For a head that is whole."""
+        return self.join(self.operator(*self.call), self.models)
+
+    def gather(self, own: Tensor) -> Tensor:
+        """Every part's, along a new first dimension."""
+        return DTensor.from_local(own[None], self.mesh, self.parts).full_tensor()
+
+    def gather_choices(self, logits: Tensor, indices: Tensor, log_sums: Tensor) -> list[Tensor]:
+        """Of every part, side by side in the last dimension: logits, indices and log-sum-exps."""
+        own = [logits.double(), (indices + self.first).double(), log_sums[..., None].double()]
+        gathered = self.gather(torch.cat(own, -1)).movedim(0, -2)
+        logits, indices, log_sums = gathered.split([each.shape[-1] for each in own], -1)
+        return [logits.flatten(-2), indices.flatten(-2).long(), log_sums.squeeze(-1)]
+
+    def best(self, k: int) -> list[Tensor]:
+        """As `gather_choices`, for the k largest logits."""
+        count = min(k, self.call.weight.shape[0])
+        if hasattr(self.call, "k"):
+            logits, indices, log_sums = self.operator(*self.call._replace(k=count, partial=True))
+        else:
+            indices, logits, log_sums = self.operator(
+                *self.call._replace(top_k=count, partial=True)
+            )
+        # Only the last part can be short, so what fills it up loses every tie.
+        short = (0, min(k, self.size) - count)
+        logits, indices = F.pad(logits, short, value=-torch.inf), F.pad(indices, short)
+        logits, indices, log_sums = self.gather_choices(logits, indices, log_sums)
+        order = logits.sort(stable=True, dim=-1, descending=True).indices[..., :k]
+        return [logits.gather(-1, order), indices.gather(-1, order), log_sums]
+
+
+def linear_log_prob(*arguments: Any) -> list[Tensor]:
+    whole = _operators.LogProbArguments(*arguments)
+    head = _Head("linear_log_prob", whole)
+    if head.axis is None:
+        return head.run()
+    call = head.call._replace(first_index=head.first, vocabulary=whole.weight.shape[0])
+    log_probs, *entropies, log_sums = head.gather(torch.stack(head.operator(*call))).unbind(1)
     log_shares = log_sums.log_softmax(0)
-    owner = (target.long() // size).clamp(0, mesh.size(axis) - 1)[None]
+    owner = (call.target.long() // head.size).clamp(0, len(log_sums) - 1)[None]
     # A part that is wholly -inf has no softmax of its own.
     absent = log_shares == -torch.inf
     picked = (log_probs + log_shares).masked_fill(absent, -torch.inf).gather(0, owner)[0]
-    outputs = [picked.masked_fill(target == ignore_index, 0)]
+    outputs = [picked.masked_fill(call.target == call.ignore_index, 0)]
     outputs += [
         (log_shares.exp() * (h - log_shares)).masked_fill(absent, 0).sum(0) for h in entropies
     ]
-    return layout.join(outputs, models)
+    return head.join(outputs, head.models)
+
+
+def linear_top_k(*arguments: Any) -> list[Tensor]:
+    head = _Head("linear_top_k", _operators.TopKArguments(*arguments))
+    if head.axis is None:
+        return head.run()
+    logits, indices, log_sums = head.best(head.call.k)
+    log_probs = logits - log_sums.logsumexp(-1, keepdim=True)
+    return head.join([log_probs.float(), indices], head.models)
+
+
+def linear_sample(*arguments: Any) -> list[Tensor]:
+    call = _operators.SampleArguments(*arguments)
+    mesh = next(each for each in call if isinstance(each, DTensor)).device_mesh
+    _checked(operators.linear_sample.default, call)
+    # All processes take the first one's random numbers, however each of them was seeded.
+    own = call.randomness * (not any(mesh.get_coordinate() or ()))
+    shared = DTensor.from_local(own, mesh, [Partial()] * mesh.ndim).full_tensor()
+    head = _Head("linear_sample", call._replace(randomness=shared))
+    if head.axis is None:
+        return head.run()
+    call = head.call
+    greedy = _arithmetic.temperatures(call) <= _operators.LEAST_TEMPERATURE
+    if call.top_k is None:
+        tokens, logits, log_sums = head.operator(*call._replace(partial=True))
+        logits, indices, log_sums = head.gather_choices(
+            logits[..., None], tokens[..., None], log_sums
+        )
+        weights = log_sums
+    else:
+        logits, indices, log_sums = head.best(call.top_k)
+        weights = logits
+    choice = _arithmetic.draw(weights, call.randomness[..., :1], greedy)
+    log_probs = logits.gather(-1, choice) - log_sums.logsumexp(-1, keepdim=True)
+    outputs = indices.gather(-1, choice), _arithmetic.sampled_log_probs(log_probs, greedy).float()
+    return head.join([output.squeeze(-1) for output in outputs], head.models)

@@ -12,7 +12,7 @@ from torch import Tensor
 from fused_norm import _arithmetic
 from fused_norm._arithmetic import code_range as code_range
 from fused_norm._dispatch import Rotary
-from fused_norm._operators import NormArguments, NormLinearArguments, norm_before
+from fused_norm._operators import NormArguments, NormLinearArguments, TopKArguments, norm_before
 
 # float32 round-off at the row's scale, in units of float32's epsilon.
 ROUND_OFF = 8
@@ -173,15 +173,19 @@ def softmax(
     mask: Tensor | None = None,
     is_causal: bool = False,
     log: bool = False,
+    softcap: float | None = None,
     input_slack: Tensor | float = 0.0,
 ) -> ExpectedSoftmax:
     """`input_slack` is how far `input` may itself be from its exact value."""
     round_off = ROUND_OFF * torch.finfo(torch.float32).eps
     input = input.double()
-    logits, logs = _arithmetic.softmax(input, dim, scale, bias, mask, is_causal, log=True)
+    logits, logs = _arithmetic.softmax(
+        input, dim, scale, bias, mask, is_causal, log=True, softcap=softcap
+    )
     maximum, log_sum_exp = _arithmetic.softmax_statistics(logits, dim)
     exact = scale == 1 and bias is None
     slack = abs(scale) * (input_slack + input.abs() * (0 if exact else round_off / 4))
+    slack = _after_cap(Expected(scale * input, slack), softcap)
     if bias is not None:
         slack = slack + round_off / 4 * bias.double().abs()
     slack = slack.masked_fill(logits.isinf(), 0)
@@ -196,6 +200,15 @@ def softmax(
     )
 
 
+def _after_cap(logits: Expected, softcap: float | None) -> Tensor:
+    """Their slack then. The cap moves no two logits apart, and takes infinite ones to its bound."""
+    if softcap is None:
+        return logits.slack
+    size = _arithmetic.capped(logits.value, softcap).abs()
+    slack = logits.slack.masked_fill(logits.value.isinf(), 0)
+    return slack + ROUND_OFF * torch.finfo(torch.float32).eps * size
+
+
 def product(a: Tensor, b: Tensor) -> Expected:
     """`a @ b`, accumulated in float32 by tensor cores, which truncate."""
     a, b = a.double(), b.double()
@@ -207,18 +220,44 @@ def gemm_softmax(a: Tensor, b: Tensor, **options: Any) -> ExpectedSoftmax:
     return softmax(logits.value, input_slack=logits.slack, **options)
 
 
+def head(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float | Tensor | None = None,
+) -> Expected:
+    """The log-probabilities of the whole vocabulary, of which the head's functions give some."""
+    given = torch.as_tensor(1.0 if temperature is None else temperature, dtype=torch.float64)
+    call = TopKArguments(
+        input, weight, 1, bias, scale, softcap, temperatures=given.to(input.device)
+    )
+    value, slack = product(input, weight.T)
+    round_off = ROUND_OFF * torch.finfo(torch.float32).eps
+    if bias is not None or scale != 1:
+        shift = torch.zeros_like(value) if bias is None else bias.double()
+        slack = abs(scale) * (slack + round_off / 4 * (value.abs() + shift.abs()))
+        value = scale * (value + shift)
+    slack = _after_cap(Expected(value, slack), softcap) / _arithmetic.temperatures(call)
+    logits = _arithmetic.head_logits(call, torch.float64)
+    if temperature is not None:
+        slack = slack + round_off / 4 * logits.abs()
+    return softmax(logits, log=True, input_slack=slack.masked_fill(logits.isinf(), 0)).result
+
+
 def linear_log_prob(
     input: Tensor,
     weight: Tensor,
     target: Tensor,
     bias: Tensor | None = None,
     *,
-    scale: float = 1.0,
     ignore_index: int = -100,
+    **options: Any,
 ) -> tuple[Expected, Expected]:
-    """The log-probabilities and the entropies."""
-    bias = _arithmetic.head_bias(bias, scale, torch.float64)
-    logs, slack = gemm_softmax(input, weight.T, scale=scale, bias=bias, log=True).result
+    """The log-probabilities and the entropies. `options` are those of `head`."""
+    logs, slack = head(input, weight, bias, **options)
     picked = (_arithmetic.at_target(values, target, ignore_index) for values in (logs, slack))
     terms = _arithmetic.entropy_terms(logs)
     return Expected(*picked), Expected(terms.sum(-1), ((logs.exp() + terms) * slack).sum(-1))

@@ -1,4 +1,4 @@
-"""Softmax, alone and after a product. docs/api.md describes the options."""
+"""Softmax, alone and after a GEMM. docs/api.md describes the options."""
 
 from typing import Any
 
@@ -17,13 +17,16 @@ def softmax(
     mask: Tensor | None = None,
     is_causal: bool = False,
     dtype: torch.dtype | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """`softmax(scale * input + bias)` along `dim`, over what `mask` and `is_causal` keep.
 
     `bias` and `mask` broadcast to `input`. With any of the three, a row that is left with only
-    -inf gives zeros.
+    -inf gives zeros. A `softcap` c makes `scale * input` c tanh(scale * input / c).
     """
-    result: Tensor = functional("softmax", input, dim, scale, bias, mask, is_causal, False, dtype)
+    result: Tensor = functional(
+        "softmax", input, dim, scale, bias, mask, is_causal, False, dtype, False, softcap
+    )
     return result
 
 
@@ -36,9 +39,12 @@ def log_softmax(
     mask: Tensor | None = None,
     is_causal: bool = False,
     dtype: torch.dtype | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """The logarithm of `softmax`, computed without forming it."""
-    result: Tensor = functional("softmax", input, dim, scale, bias, mask, is_causal, True, dtype)
+    result: Tensor = functional(
+        "softmax", input, dim, scale, bias, mask, is_causal, True, dtype, False, softcap
+    )
     return result
 
 
@@ -53,6 +59,7 @@ def gemm_softmax(
     log: bool = False,
     out_dtype: torch.dtype | None = None,
     return_stats: bool = False,
+    softcap: float | None = None,
 ) -> Any:
     """`softmax` of `a @ b` along its last dimension, with logits never rounded to half precision.
 
@@ -60,25 +67,6 @@ def gemm_softmax(
     log-sum-exp, shaped `[..., M, 1]`.
     """
     return functional(
-        "gemm_softmax", a, b, scale, bias, mask, is_causal, log, out_dtype, return_stats
-    )
-
-
-def linear_log_prob(
-    input: Tensor,
-    weight: Tensor,
-    target: Tensor,
-    bias: Tensor | None = None,
-    *,
-    scale: float = 1.0,
-    ignore_index: int = -100,
-    return_entropy: bool = False,
-) -> Any:
-    """The float32 `log_softmax(scale * (input @ weight.T + bias))` at `target`.
-
-    It is 0 where `target` is `ignore_index`. The logits are never all in memory. With
-    `return_entropy`, returns a tuple of that and each distribution's entropy, in nats.
-    """
-    return functional(
-        "linear_log_prob", input, weight, target, bias, scale, ignore_index, return_entropy
-    )
+        "gemm_softmax", a, b, scale, bias, mask, is_causal, log, out_dtype, return_stats, False,
+        softcap,
+    )  # fmt: skip

@@ -19,6 +19,7 @@ TEXT = (
     "our greatest philosophers."
 )
 BERT, GPT2 = "google-bert/bert-base-uncased", "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def load(name, kind="AutoModel", **options):
@@ -27,6 +28,17 @@ def load(name, kind="AutoModel", **options):
     model = getattr(transformers, kind).from_pretrained(name, **options).eval()
     tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt")
     return model.requires_grad_(False), tokens
+
+
+def passages(tokens):
+    """The text as a batch of short pieces."""
+    return tokens["input_ids"][0].unfold(0, 10, 10)
+
+
+def error_ratio(ours, theirs, exact):
+    """The median over a batch. In one passage, a changed last bit can quadruple a model's error."""
+    ours, theirs = ((each - exact).flatten(1).norm(dim=1) for each in (ours, theirs))
+    return (ours / theirs).median()
 
 
 def record_calls(model, tokens):

@@ -68,7 +68,11 @@ def unusual_rows():
     run_row_kernels(torch.float64, 1001, {})
     with forced_plan(access="shifted", vectors=8, cluster=2):
         fused_norm.softmax(torch.randn(2, 5001, device="cuda"))
-    fused_norm.softmax(torch.randn(200, 2001, device="cuda"), 0)
+    fused_norm.softmax(torch.randn(200, 2001, device="cuda"), 0, softcap=5.0)
+    for width, interleaved in [(128, False), (66, True), (9002, False)]:
+        x = torch.randn(37, width, device="cuda").bfloat16()
+        tables = [torch.randn(37, width // 2, device="cuda") for _ in range(2)]
+        fused_norm.rms_norm(x, width, rotary=fused_norm.Rotary(*tables, interleaved))
 
 
 def products():
@@ -90,6 +94,10 @@ def log_probs():
     for kind in ("workspace", "reduce"):
         with forced_gemm_plan("cuda", kind=kind):
             fused_norm.linear_log_prob(x, head.T, target, head[0], return_entropy=True)
+    options = {"softcap": 5.0, "temperature": torch.rand(200, device="cuda") + 0.5}
+    fused_norm.linear_log_prob(x, head.T, target, **options)
+    fused_norm.linear_top_k(x, head.T, 5, head[0], **options)
+    fused_norm.linear_sample(x, head.T, **options)
 
 
 def linears():

@@ -195,6 +195,15 @@ def fused_calls(count):
     assert count in (None, calls), f"{calls} fused norms ran"
 
 
+def peak_memory(call):
+    """The most bytes that PyTorch's allocators hold for it at once, on any device."""
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        call()
+    events = profile.profiler.kineto_results.events()
+    return torch.tensor([e.nbytes() for e in events if e.name() == "[memory]"]).cumsum(0).max()
+
+
 def refused(function, message, error=RuntimeError):
     return pytest.raises(error, match=re.escape(f"{function}: {message}"))
 

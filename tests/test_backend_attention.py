@@ -59,7 +59,7 @@ FAMILIES = ["llama", "qwen3", "gpt2", "bert"]
 
 
 @pytest.mark.parametrize(
-    ("family", "dynamic"), zip(FAMILIES, [True, False, False, True], strict=True)
+    ("family", "dynamic"), [*zip(FAMILIES, [True, False, False, True], strict=True)]
 )
 def test_an_unpadded_batch_has_no_mask_and_no_copy(device, family, dynamic):
     model = small_model(family, device, layers=1).to(working_dtype(device))

@@ -135,6 +135,14 @@ def every_operator(x, s, w, target):
         fused_norm.log_softmax(x, 1),
         *fused_norm.gemm_softmax(x, s.mT, is_causal=True, return_stats=True),
         *fused_norm.linear_log_prob(x, s[0], target, w[:5], scale=0.7, return_entropy=True),
+        fused_norm.rms_norm(x, 8, w, rotary=fused_norm.Rotary(s[..., :3], x[..., :3], True)),
+        fused_norm.linear(x, s[0, :4], rotary=fused_norm.Rotary(w[:1], w[1:2]), head_size=2),
+        fused_norm.softmax(x, softcap=0.7, bias=w),
+        fused_norm.gemm_softmax(x, s.mT, softcap=2.0),
+        fused_norm.linear_log_prob(x, s[0], target, softcap=2.0, temperature=w[:5].exp()),
+        *fused_norm.linear_top_k(x, s[0], 2, w[:5], temperature=0.5),
+        *fused_norm.linear_sample(x, s[0], temperature=0),
+        *fused_norm.linear_sample(x, s[0], top_k=1),
     ]
 
 

@@ -10,13 +10,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import LlamaNorm, assert_column_major, assert_same_bits, randomised
+from test_sample import deviations
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 from torch.profiler import profile
 
 import fused_norm
-from fused_norm import Quantize
+from fused_norm import Quantize, reference
 
 PLACEMENTS = [Shard(0), Shard(1), Shard(2), Replicate(), Partial()]
 
@@ -66,6 +67,8 @@ def norms(mesh):
             fused_norm.skip_rms_norm(placed, s[:, :1]), fused_norm.skip_rms_norm(x, s[:, :1])
         )
         assert_whole(fused_norm.layer_norm(placed, (5, 8)), fused_norm.layer_norm(x, (5, 8)))
+        rotary = fused_norm.Rotary(*s[0].chunk(2, -1))
+        assert_whole(*(fused_norm.rms_norm(t, 8, rotary=rotary) for t in (placed, x)))
         skip = place(mesh, s.clone(), placement)
         outputs = fused_norm.skip_rms_norm_(placed, skip, quantize=groups)
         assert_whole(outputs, fused_norm.skip_rms_norm_(x, s.clone(), quantize=groups))
@@ -77,7 +80,7 @@ def norms(mesh):
 
 def softmaxes(mesh):
     x, k = torch.randn(3, 5, 8), torch.randn(3, 8, 7)
-    options = {"mask": torch.rand(5, 1) < 0.8, "is_causal": True}
+    options = {"mask": torch.rand(5, 1) < 0.8, "is_causal": True, "softcap": 2.0}
     for placement, dim in product(PLACEMENTS, (1, -1)):
         placed = place(mesh, x, placement)
         with exchanged() as sizes:
@@ -111,6 +114,45 @@ def log_probs(mesh):
         fused_norm.linear_log_prob(x, place(mesh, head, Shard(0)), target.fill_(101))
 
 
+def choices(mesh):
+    x, head = torch.randn(3, 5, 8).round(), torch.randn(101, 8).round()  # which have ties
+    each = torch.rand(3, 5) + 0.5
+    bias = torch.zeros(101).index_fill(0, torch.arange(30, 99), -torch.inf)
+    target = torch.randint(30, (3, 5)).index_fill(1, torch.tensor([0, 2]), -100)
+    calls = [
+        lambda x, w: fused_norm.linear_log_prob(x, w, target, softcap=9.0, temperature=each),
+        lambda x, w: fused_norm.linear_top_k(x, w, 4, temperature=each),
+        lambda x, w: fused_norm.linear_top_k(x, w, 101, bias),
+        lambda x, w: fused_norm.linear_sample(x, w, temperature=0),
+        lambda x, w: fused_norm.linear_sample(x, w, temperature=each * 0, top_k=60),
+    ]
+    for call, first, second in product(calls, PLACEMENTS[::3], (Shard(0), Replicate())):
+        placed = place(mesh, x, first), place(mesh, head, second)
+        assert_whole(call(*placed), call(x, head), torch.testing.assert_close)
+    divided = place(mesh, head, Shard(0))
+    with exchanged() as sizes:
+        fused_norm.linear_top_k(x, divided, 4)
+        fused_norm.linear_sample(x, divided)
+    assert sizes == [15 * numbers for numbers in (2 * 4 + 1, 4, 3)]
+
+    many = x[0, 0].div(4).expand(8000, 8).clone()
+    logs = reference.head(many[0], head).value
+    for seeds, first, top_k in [
+        ((0, 0), Shard(0), None),
+        ((1, 2), Replicate(), None),
+        ((0, 0), Replicate(), 70),
+    ]:
+        placed = place(mesh, many, first), divided if first == Replicate() else head
+        torch.manual_seed(seeds[dist.get_rank()])
+        tokens, log_probs = fused_norm.linear_sample(*placed, top_k=top_k)
+        halves = DTensor.from_local(tokens.to_local()[None], mesh, [Shard(0)]).full_tensor()
+        assert torch.equal(*halves) == (first == Replicate())
+        kept = logs.sort(descending=True, stable=True).indices[:top_k]
+        expected = torch.zeros_like(logs).index_copy(0, kept, logs[kept].softmax(0))
+        assert deviations(tokens.full_tensor(), expected) < 4.5
+        torch.testing.assert_close(log_probs.full_tensor(), logs[tokens.full_tensor()].float())
+
+
 def models(mesh):
     x = torch.randn(2, 6, 32)
     for norm in (torch.nn.LayerNorm(32), LlamaNorm(32)):
@@ -128,7 +170,7 @@ def run_process(rank, store):
     mesh = init_device_mesh("cpu", (2,))
     for category in (DeprecationWarning, FutureWarning):
         warnings.filterwarnings("error", category=category, module="fused_norm")
-    for part in (norms, softmaxes, log_probs, models):
+    for part in (norms, softmaxes, log_probs, choices, models):
         torch.manual_seed(0)
         with torch.no_grad():
             part(mesh)

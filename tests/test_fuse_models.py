@@ -8,18 +8,14 @@ import pytest
 import torch
 import transformers
 from fuse_support import fused_norms
-from pretrained import BERT, GPT2, load
+from pretrained import BERT, GPT2, SMOL, error_ratio, load, passages
 from support import fused_calls, randomised
 from test_fuse import no_grad  # noqa: F401
 
 import fused_norm
 from fused_norm import Report
 
-SMOL, T5, VIT = (
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "google-t5/t5-small",
-    "google/vit-base-patch16-224",
-)
+T5, VIT = "google-t5/t5-small", "google/vit-base-patch16-224"
 SMALL = {
     "vocab_size": 99,
     "hidden_size": 64,
@@ -206,8 +202,9 @@ def test_pretrained_language_models(name, kind, norms, adds):
     if model.can_generate():
         greedy = dict(tokens) | {"max_new_tokens": 12, "do_sample": False}
         assert torch.equal(fused.generate(**greedy), model.generate(**greedy))
-    ours, theirs = (m.bfloat16()(**inputs)[0] for m in (fused, model))
-    assert distance(ours, exact) < 1.25 * distance(theirs, exact)
+    inputs = dict.fromkeys(["input_ids", *decoder], passages(tokens))
+    exact = model(**inputs)[0]
+    assert error_ratio(*(m.bfloat16()(**inputs)[0] for m in (fused, model)), exact) < 1.25
 
 
 @pytest.mark.pretrained

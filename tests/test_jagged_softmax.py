@@ -100,6 +100,30 @@ def test_linear_log_prob(batch):
     check(fused_norm.linear_log_prob, *arguments, rank=3, scale=0.5, return_entropy=True)
 
 
+def test_top_k_and_sampling(batch):
+    x, weight, each = batch.jagged(8), batch.dense(20, 8), batch.dense(9).abs() + 0.1
+    if batch.lengths is not None:
+        each[2] = -1  # in a gap
+    for function, third, temperature in [
+        (fused_norm.linear_top_k, 3, batch.nest(each)),
+        (fused_norm.linear_sample, None, batch.nest(each.clamp(max=0))),
+        (fused_norm.linear_sample, None, each.new_zeros(1, 1)),
+    ]:
+        outputs = function(x, weight, third, softcap=9.0, temperature=temperature)
+        own = temperature.unbind() if temperature.is_nested else [0] * x.size(0)
+        for rows, t, *actual in zip(x.unbind(), own, *(o.unbind() for o in outputs), strict=True):
+            expected = function(rows, weight, third, softcap=9.0, temperature=t)
+            torch.testing.assert_close(actual, list(expected))
+
+
+def test_soft_cap(batch):
+    x = batch.jagged(8)
+    for dim in (1, 2):
+        result = fused_norm.softmax(x, dim, softcap=0.5)
+        for rows, actual in zip(x.unbind(), result.unbind(), strict=True):
+            torch.testing.assert_close(actual, (rows.mul(2).tanh() / 2).softmax(dim - 1))
+
+
 def test_compiled(device):
     def heads(x, weight):
         return fused_norm.softmax(x), fused_norm.gemm_softmax(x, weight)

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from support import assert_same_bits, assert_within_contract, forced_gemm_plan, refused
+from support import assert_same_bits, assert_within_contract, forced_gemm_plan, peak_memory, refused
 
 import fused_norm
 from fused_norm import reference
@@ -70,6 +70,20 @@ def test_ignored_and_shifted_targets(device):
     assert check(x, weight, target.clamp(min=5), ignore_index=5)[0, 3] == 0
 
 
+@pytest.mark.parametrize("scored", [0, 1, 300, 2100])
+def test_ignored_tokens_are_not_multiplied(device, scored):
+    x, weight, target = head((3, 1000), 2000, 8, torch.float32, device)
+    target.view(-1)[torch.randperm(3000)[scored:]] = -100
+    each = torch.rand(1000, device=device) + 0.5
+    with torch.profiler.profile(record_shapes=True) as profile:
+        result = fused_norm.linear_log_prob(x, weight, target, temperature=each)
+    assert_within_contract(
+        result, reference.linear_log_prob(x, weight, target, temperature=each)[0]
+    )
+    gathers = [e.input_shapes for e in profile.events() if e.name == "aten::index_select"]
+    assert sum(shapes[2][0] for shapes in gathers if shapes[0] == [3000, 8]) == scored
+
+
 def test_nan_stays_with_its_token(device):
     x, weight, target = head((4,), 700, 16, torch.bfloat16, device)
     x[2, 0] = math.nan
@@ -80,14 +94,10 @@ def test_nan_stays_with_its_token(device):
 def test_logits_are_not_held(device):
     x = torch.zeros(8192, 64, dtype=torch.bfloat16, device=device)
     weight, target = x.new_zeros(151936, 64), torch.arange(8192, device=device) * 18
-    activity = torch.profiler.ProfilerActivity.CPU
-    with torch.profiler.profile(activities=[activity], profile_memory=True) as profile:
-        result = fused_norm.linear_log_prob(x, weight, target)
-    changes = [
-        e.nbytes() for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"
-    ]
-    assert 0 < torch.tensor(changes).cumsum(0).max() < 64 * 10**6
-    torch.testing.assert_close(result, torch.full_like(result, -11.931215))
+    results = []
+    peak = peak_memory(lambda: results.append(fused_norm.linear_log_prob(x, weight, target)))
+    assert 0 < peak < 64 * 10**6
+    torch.testing.assert_close(results[0], torch.full_like(results[0], -11.931215))
 
 
 @pytest.mark.parametrize("bad", [50, -1, 2**40])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from pretrained import GPT2, load, recording
+from pretrained import BERT, GPT2, SMOL, error_ratio, load, passages, recording
 from support import check, check_gemm
 
 import fused_norm
@@ -35,10 +35,31 @@ def test_attention_maps_are_closer_to_float64_than_the_models_own(device):
         assert (ours - exact).norm() < (theirs - exact).norm() < 0.2 * exact.norm()
 
 
-def test_perplexity_is_the_one_that_transformers_computes():
+def test_perplexity_and_top_5_against_float64():
     model, tokens = load(GPT2, "AutoModelForCausalLM")
-    ids = tokens["input_ids"]
-    hidden = model.transformer(ids).last_hidden_state
-    log_probs = fused_norm.linear_log_prob(hidden[:, :-1], model.lm_head.weight, ids[:, 1:])
-    expected = model(ids, labels=ids).loss.exp()
-    torch.testing.assert_close((-log_probs.mean()).exp(), expected, rtol=1e-5, atol=0)
+    ids, head = tokens["input_ids"], model.lm_head.weight
+    hidden = model.transformer(ids).last_hidden_state[:, :-1]
+    logs = (hidden.double() @ head.double().T).log_softmax(-1)
+    exact = logs.gather(-1, ids[:, 1:, None]).mean().neg().exp().item()
+    assert model(ids, labels=ids).loss.exp().item() == pytest.approx(exact, rel=1e-3)
+    log_probs = fused_norm.linear_log_prob(hidden, head, ids[:, 1:])
+    assert log_probs.mean().neg().exp().item() == pytest.approx(exact, rel=1e-5)
+    best, indices = fused_norm.linear_top_k(hidden, head, 5)
+    assert torch.equal(indices, logs.topk(5).indices)
+    torch.testing.assert_close(best, logs.topk(5).values.float(), rtol=0, atol=2e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.large
+@pytest.mark.parametrize("name", [GPT2, BERT, SMOL])
+def test_the_backend_is_as_close_to_float32_as_stock(device, name):
+    model, tokens = load(name, "AutoModelForMaskedLM" if name == BERT else "AutoModelForCausalLM")
+    ids = passages(tokens).to(device)
+    ids = ids.repeat(64, 1) if device == "cuda" else ids  # enough rows for the fused GEMMs
+    exact = model.to(device, torch.float32)(ids).logits
+    compiled = torch.compile(
+        model.bfloat16(), backend="fused_norm", options={"report": (report := fused_norm.Report())}
+    )
+    ratio = error_ratio(compiled(ids).logits, model(ids).logits, exact)
+    print(f"{name}: {len(report.fused)} fused, {len(report.left)} left, error ratio {ratio:.2f}")
+    assert len(report.fused) >= 2 * model.config.num_hidden_layers and ratio < 1.05

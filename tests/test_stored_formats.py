@@ -24,6 +24,10 @@ NORM = (
 SOFTMAX = (
     "float scale=1., Tensor? bias=None, Tensor? mask=None, bool is_causal=False, bool log=False"
 )
+HEAD = (
+    "Tensor? bias=None, float scale=1., float? softcap=None, float temperature=1., "
+    "Tensor? temperatures=None"
+)
 # The calls that exported programs may hold. Never edit one: add the new schema beside it.
 RELEASED_SCHEMAS = [
     f"norm(Tensor input, Tensor? skip, {NORM}) -> Tensor[]",
@@ -44,6 +48,9 @@ RELEASED_SCHEMAS = [
     "Tensor?[] head_norm_weights, str? norm=None, Tensor? norm_weight=None, "
     "Tensor? norm_bias=None, float? eps=None, float weight_offset=0., str? activation=None, "
     "bool gated=False, int? head_size=None, bool interleaved=False) -> Tensor[]",
+    f"linear_top_k(Tensor input, Tensor weight, int k, {HEAD}, bool partial=False) -> Tensor[]",
+    f"linear_sample(Tensor input, Tensor weight, Tensor randomness, {HEAD}, int? top_k=None, "
+    "bool partial=False) -> Tensor[]",
     "linear_skip(Tensor input, Tensor weight, Tensor skip, Tensor? bias=None) -> Tensor[]",
 ]
 

@@ -79,6 +79,10 @@ RowProblem problem_of(const Rows& rows) {
 template <class Op>
 void run_on_cuda(const Op& op, c10::Device device) {
 #ifdef FN_WITH_CUDA
+  if constexpr (std::is_same_v<Op, GeneralLogProb>) {
+    if (LogProb::kSpecializations[0].matches(op.rows.features))
+      return run_on_cuda<LogProb>(op, device);
+  }
   const RowProblem problem = problem_of<Op>(op.rows);
   PlanControl& control = plan_control();
   PlanRequest request = control.request;
@@ -111,7 +115,8 @@ void execute(Op& op, std::span<const int64_t> shape, const Operands& operands, c
 }
 
 template void execute(Softmax&, std::span<const int64_t>, const Operands&, c10::Device);
-template void execute(LogProb&, std::span<const int64_t>, const Operands&, c10::Device);
+template void execute(CappedSoftmax&, std::span<const int64_t>, const Operands&, c10::Device);
+template void execute(GeneralLogProb&, std::span<const int64_t>, const Operands&, c10::Device);
 template void execute(Rotate&, std::span<const int64_t>, const Operands&, c10::Device);
 template void execute(ServingNorm&, std::span<const int64_t>, const Operands&, c10::Device);
 template void execute(Norm&, std::span<const int64_t>, const Operands&, c10::Device);

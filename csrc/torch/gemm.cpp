@@ -178,13 +178,14 @@ bool widens_operands(const GemmOperands& job) {
          (job.a.scalar_type() == at::kBFloat16 && !facts_of(job.a.device()).bfloat16_gemm);
 }
 
-GemmPlan plan_for(const GemmOperands& job, int64_t batch) {
+GemmPlan plan_for(const GemmOperands& job, int64_t batch, bool stores_logits) {
   const auto& [a, b, options, outputs] = job;
   const DeviceFacts device = facts_of(a.device());
   GemmProblem problem{batch, a.size(-2), b.size(-1), a.size(-1)};
   problem.log_prob = !outputs.result.defined();
   problem.half_result = !problem.log_prob && outputs.result.element_size() == 2;
-  if (device.wgmma && has_half_operands(job) && logits_dtype(job) == at::kFloat) {
+  if (!stores_logits && !options.softcap && device.wgmma && has_half_operands(job) &&
+      logits_dtype(job) == at::kFloat) {
     const int64_t copied = bytes_to_copy(a) + bytes_to_copy(b);
     problem.copied = copied > 0;
     problem.fusable = copied <= kMaxCopiedBytes * (problem.log_prob ? 1 : 8);

@@ -1,4 +1,4 @@
-// What gemm_softmax and linear_log_prob share: planning a GEMM, and the two ways to compute it.
+// What gemm_softmax and the heads share: planning a GEMM, and the two ways to compute it.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -32,8 +32,9 @@ bool runs_in_panels(const GemmOperands& job);
 // Whether `multiply_into` first converts a and b to logits_dtype.
 bool widens_operands(const GemmOperands& job);
 
-// `batch` counts the matrices. Without a result in `job`, the plan is for linear_log_prob.
-GemmPlan plan_for(const GemmOperands& job, int64_t batch);
+// `batch` counts the matrices. Without a result in `job`, the plan is for a language model's head.
+// `stores_logits` asks for the workspace, as a soft cap does, which no epilogue has.
+GemmPlan plan_for(const GemmOperands& job, int64_t batch, bool stores_logits = false);
 
 // logits = a @ b, through ATen, with no rounding to half precision.
 void multiply_into(const at::Tensor& logits, const GemmOperands& job);

@@ -18,6 +18,7 @@ struct GemmSoftmaxCall : SoftmaxOptions {
     visit({"out_dtype"}, call.out_dtype);
     visit({"return_stats"}, call.return_stats);
     visit({"empty_is_nan"}, call.empty_is_nan);
+    visit({"softcap"}, call.softcap);
   }
 
   static const char* name() { return "gemm_softmax"; }

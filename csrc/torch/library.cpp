@@ -1,5 +1,6 @@
 // The registered operators.
 #include "torch/boxed.h"
+#include "torch/choose_tokens.h"
 #include "torch/gemm_softmax.h"
 #include "torch/linear.h"
 #include "torch/log_prob.h"
@@ -113,6 +114,8 @@ TORCH_LIBRARY(fused_norm, library) {
   FunctionalOperator<SoftmaxCall>::define(library, "softmax");
   FunctionalOperator<GemmSoftmaxCall>::define(library, "gemm_softmax");
   FunctionalOperator<LogProbCall>::define(library, "linear_log_prob");
+  FunctionalOperator<TopKCall>::define(library, "linear_top_k");
+  FunctionalOperator<SampleCall>::define(library, "linear_sample");
   FunctionalOperator<NormLinearCall>::define(library, "norm_linear");
   FunctionalOperator<LinearSkipCall>::define(library, "linear_skip");
 }

@@ -1,19 +1,12 @@
 // linear_log_prob at the ATen level.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include "torch/arguments.h"
-#include "torch/outputs.h"
+#include "torch/head.h"
 
 namespace fused_norm {
 
-struct LogProbCall {
-  at::Tensor input;
-  at::Tensor weight;
+struct LogProbCall : HeadCall {
   at::Tensor target;
-  at::Tensor bias;
-  double scale = 1;
   int64_t ignore_index = -100;
   bool return_entropy = false;
   // With a vocabulary, weight and bias are its entries from first_index on. The results are those
@@ -31,6 +24,7 @@ struct LogProbCall {
     visit({"return_entropy"}, call.return_entropy);
     visit({"first_index"}, call.first_index);
     visit({"vocabulary"}, call.vocabulary);
+    for_each_option(call, visit);
   }
 
   static const char* name() { return "linear_log_prob"; }

@@ -30,9 +30,16 @@ class IndexOperand {
 
 }  // namespace
 
+void check_softcap(std::optional<double> softcap, const Checks& checks) {
+  if (!softcap || (*softcap >= SoftCap::kLeast && *softcap <= SoftCap::kMost)) return;
+  checks.fail("softcap is ", *softcap, "; it must be positive, from ", SoftCap::kLeast, " to ",
+              SoftCap::kMost, ", or None");
+}
+
 void SoftmaxOptions::check(const Checks& checks, c10::SymIntArrayRef shape,
                            const char* meaning) const {
   checks.finite("scale", scale);
+  check_softcap(softcap, checks);
   checks.floating({"bias", bias});
   checks.broadcasts({"bias", bias}, shape, meaning);
   checks.dense_on_device({"mask", mask});
@@ -72,13 +79,16 @@ void run_softmax(const at::Tensor& input, int64_t dim, const SoftmaxOptions& opt
     operands[Softmax::kKey] = keys.emplace(shape, moved(last), 0).view();
   }
 
-  Softmax op;
+  CappedSoftmax op;
   op.scale = Constant(options.scale);
   op.empty_divisor = options.empty_divisor();
   op.rows.features.set(Softmax::kScales, options.masks() || options.scale != 1);
+  if (options.softcap) op.cap = SoftCap(*options.softcap);
+  op.rows.features.set(Softmax::kCaps, options.softcap.has_value());
   op.rows.features.set(Softmax::kLog, options.log);
   op.rows.features.set(Softmax::kTransposedCausal, options.is_causal && dim != last);
-  execute(op, shape, operands, input.device());
+  options.softcap ? execute(op, shape, operands, input.device())
+                  : execute<Softmax>(op, shape, operands, input.device());
 }
 
 Tensors SoftmaxCall::run() const {

@@ -20,6 +20,7 @@ struct SoftmaxOptions {
   bool log = false;
   // Whether a row that masks have emptied is NaN, as it is in a graph that spells them out.
   bool empty_is_nan = false;
+  std::optional<double> softcap;  // of scale * input
 
   bool masks() const { return bias.defined() || mask.defined() || is_causal; }
   float empty_divisor() const { return masks() && !empty_is_nan ? 1 : NAN; }
@@ -34,6 +35,8 @@ struct SoftmaxOptions {
 
   void check(const Checks& checks, c10::SymIntArrayRef shape, const char* meaning) const;
 };
+
+void check_softcap(std::optional<double> softcap, const Checks& checks);
 
 struct SoftmaxOutputs {
   at::Tensor result;
@@ -56,6 +59,7 @@ struct SoftmaxCall : SoftmaxOptions {
     for_each_option(call, visit);
     visit({"dtype"}, call.dtype);
     visit({"empty_is_nan"}, call.empty_is_nan);
+    visit({"softcap"}, call.softcap);
   }
 
   const char* name() const { return log ? "log_softmax" : "softmax"; }

@@ -71,6 +71,7 @@ struct IoBase : StepwiseArithmetic<Derived> {
   }
 
   static Tile exp(const Tile& x) { return {exponential(x[0]), exponential(x[1])}; }
+  static Tile tanh(const Tile& x) { return {hyperbolic_tangent(x[0]), hyperbolic_tangent(x[1])}; }
   static Tile silu(const Tile& x) {
     const Tile e = exp(x.abs().neg());
     return x * Tile::blendv(Tile(1), e, x < Tile(0)) / (Tile(1) + e);
@@ -170,6 +171,7 @@ struct CompactIo : AnyOperandIo<CompactIo<Real>, Real> {
     return Base::round(tile, dtype);
   }
   FN_OUT_OF_LINE static Tile<Real> exp(const Tile<Real>& x) { return Base::exp(x); }
+  FN_OUT_OF_LINE static Tile<Real> tanh(const Tile<Real>& x) { return Base::tanh(x); }
   FN_OUT_OF_LINE static Tile<Real> silu(const Tile<Real>& x) { return Base::silu(x); }
 };
 

@@ -35,6 +35,12 @@ class Row {
     return function(value);
   }
   static Tile exp(const Tile& x) { return Io::exp(x); }
+  static Tile tanh(const Tile& x) { return Io::tanh(x); }
+  static Real first(const Tile& x) {
+    Real value;
+    x[0].store(&value, 1);
+    return value;
+  }
   static Tile at_least(const Tile& x, Real low) { return at::vec::clamp_min(x, Tile(low)); }
 
   // Follows a first `reduce`.

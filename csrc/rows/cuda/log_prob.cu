@@ -3,4 +3,5 @@
 
 namespace fused_norm::cuda {
 template const void* mixed_kernel<LogProb>(const RowPlan&, Features);
+template const void* mixed_kernel<GeneralLogProb>(const RowPlan&, Features);
 }  // namespace fused_norm::cuda

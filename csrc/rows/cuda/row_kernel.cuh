@@ -32,6 +32,8 @@ class RowBase {
     return function(value);
   }
   static FN_KERNEL Tile exp(const Tile& x) { return Io::exp(x); }
+  static FN_KERNEL Tile tanh(const Tile& x) { return Io::tanh(x); }
+  static FN_KERNEL Real first(const Tile& x) { return x.at[0]; }
   static FN_KERNEL Tile at_least(const Tile& x, Real low) { return Io::at_least(x, low); }
   FN_KERNEL bool any(bool condition) const { return Team::any(condition); }
 

@@ -5,6 +5,7 @@
 
 #include "core/online_softmax.h"
 #include "rows/ops/bare.h"
+#include "rows/ops/soft_cap.h"
 
 namespace fused_norm {
 
@@ -23,12 +24,14 @@ struct Softmax : BareRowOperation {
   enum Option : int {
     kScales = kMaxOperands,  // set with any bias or mask too, which halves the specialisations
     kLog,
+    kCaps,
     kTransposedCausal,  // the columns do not run along the keys
   };
   static constexpr int kStreamedInputs = 1;
   static constexpr int kOutputs = 1;
 
   static constexpr Specialization kPlain{~0U, bits_of(kInput, kResult)};
+  static constexpr Specialization kGeneral{kPlain.set | bits_of(kCaps), kPlain.set};
   static constexpr Specialization kSpecializations[] = {
       kPlain,
       kPlain.with(kLog),
@@ -36,17 +39,18 @@ struct Softmax : BareRowOperation {
       kPlain.with(kScales, kMask),
       kPlain.with(kScales, kBias),
       kPlain.with(kScales, kQuery, kKey),
-      {kPlain.set, kPlain.set},
+      kGeneral,
   };
   static constexpr Specialization relax(Specialization spec, Detail detail) {
     const bool rare = (spec.set & bits_of(kBias, kQuery)) != 0;
-    if (detail == Detail::kCoarse && rare) return {kPlain.set, kPlain.set};
+    if (detail == Detail::kCoarse && rare) return kGeneral;
     return (spec.set & bits_of(kMask, kBias, kQuery)) != 0 ? spec : spec.open(kScales);
   }
 
   Constant scale;
   float empty_divisor = NAN;
   Rows rows;
+  SoftCap cap;
 
   // The logits.
   template <class Io, class Tile = typename Io::Tile>
@@ -56,6 +60,7 @@ struct Softmax : BareRowOperation {
     const auto mask = io.request_mask(kMask);
     Tile logits = io.read(input);
     if (io.has(kScales)) logits = logits * Tile(scale.as<typename Io::Real>());
+    if (io.has(kCaps)) logits = cap.apply<Io>(logits);
     if (io.has(kBias)) logits = logits + io.read(bias);
     if (io.has(kMask)) logits = io.keep_where(logits, mask);
     if (!io.has(kQuery)) return logits;
@@ -100,6 +105,11 @@ struct Softmax : BareRowOperation {
       }
     }
   }
+};
+
+// Compiled apart, as the cap would make the general kernels spill registers.
+struct CappedSoftmax : Softmax {
+  static constexpr Specialization kSpecializations[] = {kGeneral.with(kCaps)};
 };
 
 }  // namespace fused_norm

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 
+#include "torch/choose_tokens.h"
 #include "torch/execute.h"
 #include "torch/gemm_softmax.h"
 #include "torch/linear.h"
@@ -53,6 +54,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
                                        fast_call<&functional<SoftmaxCall>>("softmax"),
                                        fast_call<&functional<GemmSoftmaxCall>>("gemm_softmax"),
                                        fast_call<&functional<LogProbCall>>("linear_log_prob"),
+                                       fast_call<&functional<TopKCall>>("linear_top_k"),
+                                       fast_call<&functional<SampleCall>>("linear_sample"),
                                        fast_call<&functional<NormLinearCall>>("norm_linear"),
                                        fast_call<&functional<LinearSkipCall>>("linear_skip"),
                                        fast_call<&kinds>("kinds"),

@@ -72,6 +72,9 @@ struct IoBase : StepwiseArithmetic<Derived> {
       }
     });
   }
+  static FN_KERNEL Tile tanh(const Tile& x) {
+    return Tile::generate([&](int i) { return std::tanh(x.at[i]); });
+  }
   static FN_KERNEL Tile silu(const Tile& x) {
     const Tile divisor = Tile(1) + exp(x * Tile(-1));
     return Tile::generate([&](int i) {
