@@ -244,6 +244,8 @@ def temperatures(call: Arguments) -> Tensor:
 def head_logits(call: Arguments, precision: torch.dtype) -> Tensor:
     bias = None if call.bias is None else call.bias.to(precision)
     logits = F.linear(call.input.to(precision), call.weight.to(precision), bias)
+    if getattr(call, "round_logits", False):
+        logits = logits.to(call.input.dtype).to(precision)
     logits = capped(_scaled(logits, call.scale), call.softcap)
     if call.temperatures is None and call.temperature == 1:
         return logits

@@ -48,7 +48,8 @@ RELEASED_SCHEMAS = [
     "Tensor?[] head_norm_weights, str? norm=None, Tensor? norm_weight=None, "
     "Tensor? norm_bias=None, float? eps=None, float weight_offset=0., str? activation=None, "
     "bool gated=False, int? head_size=None, bool interleaved=False) -> Tensor[]",
-    f"linear_top_k(Tensor input, Tensor weight, int k, {HEAD}, bool partial=False) -> Tensor[]",
+    f"linear_top_k(Tensor input, Tensor weight, int k, {HEAD}, bool partial=False, "
+    "bool round_logits=False) -> Tensor[]",
     f"linear_sample(Tensor input, Tensor weight, Tensor randomness, {HEAD}, int? top_k=None, "
     "bool partial=False) -> Tensor[]",
     "linear_skip(Tensor input, Tensor weight, Tensor skip, Tensor? bias=None) -> Tensor[]",

@@ -21,6 +21,7 @@ struct TopKCall : HeadCall {
     visit({"scale"}, call.scale);
     for_each_option(call, visit);
     visit({"partial"}, call.partial);
+    visit({"round_logits"}, call.round_logits);
   }
 
   static const char* name() { return "linear_top_k"; }

@@ -60,7 +60,7 @@ void reduce_in_kernel(const GemmOperands& job, const GemmPlan& plan, const LogPr
 
 // `op` has what is the same for every slice of the vocabulary.
 void pass_through_workspace(const GemmOperands& job, int64_t budget, const at::Tensor& factors,
-                            const GeneralLogProb& op, TakeLogits take) {
+                            bool rounds, const GeneralLogProb& op, TakeLogits take) {
   const auto& [a, b, options, outputs] = job;
   const at::ScalarType dtype = logits_dtype(job);
   const int64_t tokens = a.size(0);
@@ -83,7 +83,11 @@ void pass_through_workspace(const GemmOperands& job, int64_t budget, const at::T
     const at::Tensor workspace = new_workspace({tokens, padded}, job);
     const at::Tensor logits = padded == count ? workspace : workspace.narrow(1, 0, count);
     multiply_into(logits, {a, b.narrow(1, first, count), options});
-    const at::Tensor slice_bias = bias.defined() ? bias.narrow(0, first, count) : bias;
+    at::Tensor slice_bias = bias.defined() ? bias.narrow(0, first, count) : bias;
+    if (rounds) {
+      if (bias.defined()) logits.add_(std::exchange(slice_bias, {}));
+      logits.copy_(logits.to(a.scalar_type()));
+    }
     const at::Tensor slice_partials = slices > 1 ? partials.select(0, first / columns) : partials;
     Operands operands;
     operands[LogProb::kLogits] = view_of(logits);
@@ -198,7 +202,7 @@ void reduce_logits(const HeadCall& call, const Tokens& tokens, LogProbMerge merg
       job.options.scale == 1 && !call.bias.defined() && !call.softcap && !tokens.factors.defined();
   op.rows.features.set(LogProb::kKeepsLogits, take && !bare);
 
-  const GemmPlan plan = plan_for(job, 1, take || tokens.factors.defined());
+  const GemmPlan plan = plan_for(job, 1, take || tokens.factors.defined() || call.round_logits);
   const bool fused = plan.kind != GemmKind::kWorkspace;
   // A small vocabulary leaves room in the workspace for more than a block of tokens.
   const int64_t padded = ceil_div(merge.vocabulary, kColumnsPerGroup) * kColumnsPerGroup;
@@ -212,7 +216,8 @@ void reduce_logits(const HeadCall& call, const Tokens& tokens, LogProbMerge merg
     job.a = some.rows;
     op.merge = narrowed(merge, first, some.size());
     fused ? reduce_in_kernel(job, plan, op.merge)
-          : pass_through_workspace(job, plan.workspace_bytes, some.factors, op, take);
+          : pass_through_workspace(job, plan.workspace_bytes, some.factors, call.round_logits, op,
+                                   take);
   }
 }
 

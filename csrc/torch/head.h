@@ -26,6 +26,9 @@ struct HeadCall {
   std::optional<double> softcap;
   double temperature = 1;
   at::Tensor temperatures;  // one for each token, in its place
+  // For the compiler's rewrites: input @ weight.T + bias is rounded to input's dtype, as in a
+  // graph.
+  bool round_logits = false;
 
   static void for_each_option(auto& call, auto&& visit) {
     visit({"softcap"}, call.softcap);

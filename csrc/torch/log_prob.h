@@ -25,6 +25,7 @@ struct LogProbCall : HeadCall {
     visit({"first_index"}, call.first_index);
     visit({"vocabulary"}, call.vocabulary);
     for_each_option(call, visit);
+    visit({"round_logits"}, call.round_logits);
   }
 
   static const char* name() { return "linear_log_prob"; }

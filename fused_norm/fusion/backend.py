@@ -10,7 +10,15 @@ from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
-from fused_norm.fusion import attention, costs, floats, linear_patterns, lowering, roundings
+from fused_norm.fusion import (
+    attention,
+    costs,
+    floats,
+    head_patterns,
+    linear_patterns,
+    lowering,
+    roundings,
+)
 from fused_norm.fusion.graphs import source_hash
 from fused_norm.fusion.report import Entry, Report
 from fused_norm.fusion.rewrite import rewrite
@@ -84,6 +92,7 @@ class BackendPass(CustomGraphPass):
         if any("tangents" in node.name for node in graph.find_nodes(op="placeholder")):
             report.left.append(Entry("a whole graph", "it needs gradients; use torch.no_grad()"))
         else:
+            head_patterns.rewrite(graph, report)
             linear_patterns.rewrite(graph, report)
             rewrite(graph, report, partial(costs.extra_pass, stored=sums))
             lowering.mark(graph)

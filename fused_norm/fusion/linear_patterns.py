@@ -16,7 +16,7 @@ from fused_norm.fusion import activations, nodes, ordering
 from fused_norm.fusion.match import Call, nodes_in
 from fused_norm.fusion.nodes import first, name, value
 from fused_norm.fusion.report import Entry, Report
-from fused_norm.fusion.rewrite import emit, place_of
+from fused_norm.fusion.rewrite import emit, erase_unread, place_of
 
 _NORM_LINEAR = torch.ops.fused_norm.norm_linear.default
 _LINEAR_SKIP = torch.ops.fused_norm.linear_skip.default
@@ -55,27 +55,35 @@ def pays(layers: Sequence[Layer], adds: bool) -> bool:
     return _C.fuses_linear(x.device.index, rows, k, widths, len(layers) == 2, not adds, adds)
 
 
-def _layer(node: Node) -> Layer | None:
+def operands(node: Node) -> tuple[Node, Node, Node | None] | None:
+    """The input, weight and bias, if it is a linear layer's GEMM."""
     if name(node) not in ("mm", "addmm") or not nodes.is_float(node) or node.kwargs:
         return None
     given = nodes.arguments(node)
     bias, x = (given["self"], given["mat1"]) if name(node) == "addmm" else (None, given["self"])
     b = given["mat2"]
     transposes = name(b) == "t" or (name(b) == "permute" and [*b.args[1]] == [1, 0])
-    if not transposes or nodes.dtype(x) not in nodes.HALVES or nodes.dtype(node) != nodes.dtype(x):
+    if not transposes or nodes.dtype(node) != nodes.dtype(x):
         return None
     if bias is not None and not nodes.same_sizes(value(bias).shape, value(node).shape[1:]):
         return None
-    while len(node.users) == 1 and _keeps_rows(user := next(iter(node.users))):
+    return x, first(b), bias
+
+
+def _layer(node: Node) -> Layer | None:
+    if not (found := operands(node)) or nodes.dtype(node) not in nodes.HALVES:
+        return None
+    x, weight, bias = found
+    while len(node.users) == 1 and keeps_rows(user := next(iter(node.users))):
         node = user
     while not nodes.same_sizes(value(x).shape[:-1], value(node).shape[:-1]):
-        if not _keeps_rows(x):
+        if not keeps_rows(x):
             return None
         x = first(x)
-    return Layer(nodes.source(x), first(b), bias, node)
+    return Layer(nodes.source(x), weight, bias, node)
 
 
-def _keeps_rows(node: Node) -> bool:
+def keeps_rows(node: Node) -> bool:
     """Whether it has its argument's rows in their order, perhaps under other leading sizes."""
     if name(node) not in ("view", "reshape", "_unsafe_view") and not nodes.is_identity(node):
         return False
@@ -84,7 +92,7 @@ def _keeps_rows(node: Node) -> bool:
 
 
 def _origin(node: Node) -> Node:
-    return _origin(first(node)) if _keeps_rows(node) else node
+    return _origin(first(node)) if keeps_rows(node) else node
 
 
 def _sole_step(node: Node, kind: str) -> tuple[Node, Node] | None:
@@ -109,9 +117,9 @@ def _activate(layer: Layer) -> str | None:
             return None  # Inductor does the activation and the product in one pass
         layers.append(up)
     gated = len(layers) == 2
-    operands: Any = layer.input, [each.weight for each in layers], [each.bias for each in layers]
+    given: Any = layer.input, [each.weight for each in layers], [each.bias for each in layers]
     call = Call(
-        _NORM_LINEAR, NormLinearArguments(*operands, [], [], [], activation=activation, gated=gated)
+        _NORM_LINEAR, NormLinearArguments(*given, [], [], [], activation=activation, gated=gated)
     )
     if pays(layers, adds=False) and _replace(result, call):
         return f"{'gated ' if gated else ''}linear + {activation}"
@@ -124,7 +132,7 @@ def _add_skip(layer: Layer) -> str | None:
     total, skip = found
     # Inductor would have computed any other skip on the way, and never stored it.
     origin = _origin(skip)
-    readers = list(nodes.users_beyond(origin, _keeps_rows))
+    readers = list(nodes.users_beyond(origin, keeps_rows))
     stored = name(origin) in (None, "getitem", "embedding") or len(readers) > 1
     call = Call(_LINEAR_SKIP, (layer.input, layer.weight, skip, layer.bias))
     return (
@@ -140,9 +148,5 @@ def _replace(result: Node, call: Call) -> bool:
     with graph.inserting_before(result):
         fused = emit(graph, call, like=result)
         result.replace_all_uses_with(emit(graph, Call(operator.getitem, (fused, 0))))
-    unread = [result]
-    for node in unread:
-        if not node._erased and not node.users and node.op == "call_function":
-            unread += node.all_input_nodes
-            graph.erase_node(node)
+    erase_unread(result)
     return True

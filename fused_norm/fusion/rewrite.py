@@ -242,3 +242,12 @@ def emit(graph: Graph, argument: Any, like: Node | None = None) -> Any:
         if like is not None and key in like.meta:
             node.meta[key] = like.meta[key]
     return node
+
+
+def erase_unread(start: Node) -> None:
+    """Erases it, if nothing reads it, and likewise all that it was computed from."""
+    unread = [start]
+    for node in unread:
+        if not node._erased and not node.users and node.op == "call_function":
+            unread += node.all_input_nodes
+            node.graph.erase_node(node)

@@ -1,4 +1,4 @@
-"""Recognises a softmax, with the mask, bias, scale and product before it."""
+"""Recognises a softmax, with the mask, bias, scale and GEMM before it."""
 
 import math
 from collections.abc import Iterator
@@ -16,9 +16,9 @@ aten = torch.ops.aten
 
 def matches(node: Node) -> Iterator[Match]:
     """The ways to fuse the softmax that ends in `node`, the largest first."""
-    if (core := _core(node)) is None:
+    if (found := core(node)) is None:
         return
-    logits, log = core
+    logits, log = found
     result = node
     while (user := nodes.following(result)) and nodes.is_cast(user):
         if dtype(user) != dtype(result) and dtype(result) in nodes.HALVES:
@@ -74,7 +74,7 @@ def _match(stage: _Stage, log: bool, result: Node) -> Match:
     return Match(description, target, given, result, flaw=flaw)
 
 
-def _core(node: Node) -> tuple[Node, bool] | None:
+def core(node: Node) -> tuple[Node, bool] | None:
     """The logits of a softmax along the last dimension, and whether it is logarithmic."""
     kind = name(node)
     if kind in ("softmax", "_softmax", "log_softmax", "_log_softmax"):
@@ -113,11 +113,11 @@ def _is_reduction(node: Node, kind: str, of: Node) -> bool:
 
 
 def _stages(logits: Node) -> Iterator[_Stage]:
-    """Takes a mask, a bias, a scale and a product off the logits, one after the other."""
+    """Takes a mask, a bias, a scale and a GEMM off the logits, one after the other."""
     options: dict[str, Any] = {}
     rounds = False
     yield _Stage({"input": logits})
-    for part, step in (("mask", _mask), ("bias", _bias), ("scale", _scale)):
+    for part, step in (("mask", _mask), ("bias", _bias), ("scale", scaling)):
         # A softmax that is spelled out reads its logits for their maximum too.
         readers = [user for user in nodes.users(logits) if name(user) != "amax"]
         found: Any = step(logits) if len(readers) == 1 else None
@@ -153,14 +153,15 @@ def _negated(mask: Any) -> Any:
 
 def _bias(node: Node) -> tuple[Node, Node] | None:
     def is_product(term: Node) -> bool:
-        scaled = _scale(unwidened(term))
+        scaled = scaling(unwidened(term))
         return _factors(unwidened(scaled[0] if scaled else term), {}) is not None
 
     pairs = [(x, unwidened(bias)) for x, bias in tensors(node, "add") if nodes.same_shape(x, node)]
     return max(pairs, key=lambda pair: is_product(pair[0]), default=None)
 
 
-def _scale(node: Node) -> tuple[Node, float] | None:
+def scaling(node: Node) -> tuple[Node, float] | None:
+    """The tensor and the factor, if it multiplies or divides by a constant."""
     quotient = with_number(node, "div")
     return (quotient[0], 1 / quotient[1]) if quotient and quotient[1] else with_number(node, "mul")
 

@@ -7,23 +7,26 @@ from random import Random
 
 import torch
 
-from benchmarks import norms, softmaxes
-from benchmarks.jobs import LAYOUTS, Job
-from benchmarks.suites import DTYPES
+from fused_norm.benchmarks import heads, layers, norms, softmaxes
+from fused_norm.benchmarks.jobs import LAYOUTS, Job
+from fused_norm.benchmarks.suites import DTYPES
 
 MODEL_WIDTHS = [64, 128, 768, 896, 1024, 1152, 2880, 3584, 4096, 5120, 7168, 8192]
 PRIMES = [13, 37, 127, 257, 769, 1021, 4099, 8191, 16381, 65537, 262139]
-# Of an operand's elements, and of a product's multiplications.
+# Of an operand's elements, and of a GEMM's multiplications.
 LIMITS = {"cpu": (1 << 23, 1 << 32), "cuda": (1 << 27, 1 << 39)}
 
 
 def jobs(seed: int, count: int, device: torch.device) -> Iterator[Job]:
+    """`count` norms, softmaxes and GEMMs with one; then a fifth as many heads and linear layers."""
     random = Random(seed)
     elements, multiplications = LIMITS[device.type]
-    for _ in range(count):
-        kind = random.choices(["norm", "softmax", "product"], [6, 2, 2])[0]
-        if kind == "product":
-            job = _product(random, elements, multiplications)
+    for index in range(count + count // 5):
+        kind = random.choices(["norm", "softmax", "gemm"], [6, 2, 2])[0]
+        if index >= count:
+            job = _layer(random, elements, multiplications)
+        elif kind == "gemm":
+            job = _gemm(random, elements, multiplications)
         else:
             width = _width(random)
             shape = (_between(random, 1, min(10**6, elements // width)), width)
@@ -76,7 +79,7 @@ def _softmax(random: Random, shape: tuple[int, int]) -> Job:
     return Job(random.choice(["softmax", "softmax", "log_softmax"]), shape, options=(*options,))
 
 
-def _product(random: Random, elements: int, multiplications: int) -> Job:
+def _gemm(random: Random, elements: int, multiplications: int) -> Job:
     while True:
         if attention := random.random() < 0.4:
             batch, n = _between(random, 1, 128), _between(random, 32, 8192)
@@ -93,3 +96,17 @@ def _product(random: Random, elements: int, multiplications: int) -> Job:
     if random.random() < 0.35:
         return Job("linear_log_prob", (m, n, k))
     return Job("gemm_softmax", (1, m, n, k), interface=random.choice(["function", "module"]))
+
+
+def _layer(random: Random, elements: int, multiplications: int) -> Job:
+    operator, known = random.choice([*heads.OPTIONS.items(), *layers.OPTIONS.items()])
+    options = random.sample(known, random.choice([0, 1]))
+    while True:
+        m, k = _between(random, 1, 16384), random.choice(MODEL_WIDTHS)
+        n = (
+            _between(random, 1000, 262144)
+            if operator in heads.OPTIONS
+            else random.choice(MODEL_WIDTHS)
+        )
+        if max(m * n, m * k, n * k) <= 4 * elements and m * n * k <= multiplications:
+            return Job(operator, (m, n, k), options=(*options,))

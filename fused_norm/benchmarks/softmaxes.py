@@ -1,4 +1,4 @@
-"""The cases of softmax, gemm_softmax and linear_log_prob."""
+"""The cases of the softmaxes and gemm_softmax."""
 
 import math
 from collections.abc import Callable
@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 import fused_norm
-from benchmarks.jobs import Case, Contender, Inputs, Job, SomeRows, optional
 from fused_norm import reference
+from fused_norm.benchmarks.jobs import Case, Contender, Inputs, Job, SomeRows, optional
 
 SCALE = 0.125  # with any of the options
 # The mask is a padding mask, one row of it for each of 4 sequences. The bias is as wide as a row.
 OPTIONS = ("mask", "bias", "causal")
-CHECKED = slice(-32, None)  # rows of a product
+SOFTCAP = 30.0
 
 
 def eager_softmax(
@@ -26,8 +26,10 @@ def eager_softmax(
     mask: Tensor | None = None,
     is_causal: bool = False,
     log: bool = False,
+    softcap: float | None = None,
 ) -> Tensor:
     x = input if scale == 1 else input * scale
+    x = x if softcap is None else (x / softcap).tanh() * softcap
     x = x if bias is None else x + bias
     x = x if mask is None else x.masked_fill(~mask, -torch.inf)
     if is_causal:
@@ -47,7 +49,8 @@ def terms(job: Job, batch: int, width: int, device: torch.device) -> Inputs:
 
 
 def options_of(job: Job) -> dict[str, Any]:
-    return {"scale": SCALE, "is_causal": job.has("causal")} if job.has(*OPTIONS) else {}
+    options = {"scale": SCALE, "is_causal": job.has("causal")} if job.has(*OPTIONS) else {}
+    return options | ({"softcap": SOFTCAP} if job.has("softcap") else {})
 
 
 def reference_options(job: Job, some: SomeRows, inputs: Inputs, width: int) -> dict[str, Any]:
@@ -56,14 +59,14 @@ def reference_options(job: Job, some: SomeRows, inputs: Inputs, width: int) -> d
         queries = some.index[-1][:, None]
         causal = torch.arange(width, device=queries.device) <= queries
         options["mask"] = causal & options.get("mask", True)
-    return options | {"scale": options_of(job).get("scale", 1.0)}
+    return options | {name: value for name, value in options_of(job).items() if name != "is_causal"}
 
 
 def softmax_case(job: Job, device: torch.device) -> Case:
-    job.require(2, (*OPTIONS, "dim0"))
+    job.require(2, (*OPTIONS, "softcap", "dim0"))
     rows, width = job.shape
     log, across = job.operator == "log_softmax", job.has("dim0")
-    if job.interface == "module" or (across and job.has(*OPTIONS)):
+    if job.interface == "module" or (across and job.has(*OPTIONS, "softcap")):
         raise ValueError(f"{job.label}: softmax has no module, and dim0 no other option here")
     batch = 4 if job.has("mask") and rows >= 4 else 1
     shape = (width, rows) if across else (batch, rows // batch, width)
@@ -99,7 +102,7 @@ def factors(job: Job, shape: tuple[int, ...], device: torch.device) -> tuple[Ten
 
 
 def gemm_case(job: Job, device: torch.device) -> Case:
-    job.require(4, OPTIONS)
+    job.require(4, (*OPTIONS, "softcap"))
     batch, m, n, k = job.shape
     options = options_of(job)
 
@@ -135,41 +138,8 @@ def gemm_case(job: Job, device: torch.device) -> Case:
     )
 
 
-def eager_log_prob(input: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    logs = (input @ weight.T).log_softmax(-1, dtype=torch.float32)
-    return logs.gather(-1, target[:, None])[:, 0]
-
-
-def log_prob_case(job: Job, device: torch.device) -> Case:
-    job.require(3, ())
-    if job.interface == "module":
-        raise ValueError(f"{job.label}: linear_log_prob has no module")
-    tokens, vocabulary, hidden = job.shape
-
-    def make_inputs() -> Inputs:
-        x, head = factors(job, (1, *job.shape), device)
-        target = torch.randint(vocabulary, (tokens,), device=device)
-        return {"input": x, "weight": head.T, "target": target}
-
-    def error(_: str, output: Tensor, inputs: Inputs) -> float:
-        x, weight, target = inputs.values()
-        expected, _entropy = reference.linear_log_prob(x[CHECKED], weight, target[CHECKED])
-        return expected.error(output[CHECKED])
-
-    return Case(
-        make_inputs,
-        (tokens + vocabulary) * hidden * job.dtype.itemsize,
-        {"default": fused_norm.linear_log_prob},
-        eager_log_prob,
-        error,
-        {},
-        ceiling=lambda input, weight, target: input @ weight.T,
-    )
-
-
 BUILDERS: dict[str, Callable[[Job, torch.device], Case]] = {
     "softmax": softmax_case,
     "log_softmax": softmax_case,
     "gemm_softmax": gemm_case,
-    "linear_log_prob": log_prob_case,
 }

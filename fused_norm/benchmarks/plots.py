@@ -1,13 +1,14 @@
-"""The notebook's figures."""
+"""The figures of the commands and the notebook."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from benchmarks.harness import Result
+from fused_norm.benchmarks.harness import Result
 
 OURS, CEILING = "fused_norm", "ceiling"
 COLOURS = {
@@ -75,6 +76,31 @@ def speedups(results: list[Result], title: str = "") -> Figure:
     axes.invert_yaxis()
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     return figure
+
+
+def models(times: dict[str, dict[str, float]], title: str = "") -> Figure:
+    """`times` has milliseconds for each job and variant, as `models.run` gives them."""
+    figure, grid = pyplot.subplots(
+        len(times), figsize=(8, 0.6 + 1.7 * len(times)), squeeze=False, layout="constrained"
+    )
+    for axes, (job, row) in zip(grid[:, 0], times.items(), strict=True):
+        colours = [
+            COLOURS[OURS if name in ("fuse", "backend", "pass") else "eager"] for name in row
+        ]
+        axes.bar_label(
+            axes.barh(list(row), list(row.values()), color=colours), fmt="%.4g", padding=2
+        )
+        axes.set_title(job, fontsize=10)
+        axes.margins(x=0.1)
+        axes.invert_yaxis()
+    figure.suptitle(title)
+    figure.supxlabel("milliseconds (lower is better)", fontsize=10)
+    return figure
+
+
+def save(figure: Figure, path: Path) -> None:
+    figure.savefig(path, dpi=120)
+    print(f"\nThe plot is in {path}")
 
 
 def _times(result: Result) -> dict[str, float]:

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from benchmarks import norms, softmaxes
-from benchmarks.jobs import MISSING_PEERS, Contender, Inputs, Job
+from fused_norm.benchmarks import heads, layers, norms, softmaxes
+from fused_norm.benchmarks.jobs import MISSING_PEERS, Contender, Inputs, Job, missing_peers
 from fused_norm.timing import replay_time, wall_time
 
 BUILDERS = dict.fromkeys(norms.OPERATORS, norms.case) | softmaxes.BUILDERS
+BUILDERS |= dict.fromkeys(heads.OPTIONS, heads.case) | dict.fromkeys(layers.OPTIONS, layers.case)
 # Smaller inputs stay in L2 between layers of a model, so they are left there.
 MAX_CACHED_BYTES = 4 << 20
 ROTATED_BYTES = 200 << 20  # four times an H100's L2
@@ -41,6 +42,9 @@ class Result:
 
     @property
     def best_peer(self) -> str:
+        """A compiled call pays for its guards, and so is compared with a peer that does too."""
+        if self.job.interface == "compile" and "compile" in self.peers:
+            return "compile"
         return min(self.peers, key=self.peers.__getitem__)
 
     @property
@@ -127,8 +131,13 @@ def run(
 ) -> list[Result]:
     """torch.compile is a peer on a GPU; on the CPU, where it takes seconds a job, if asked for."""
     results = []
+    compiles = device.type == "cuda" if compile_peer is None else compile_peer
+    MISSING_PEERS.pop("torch.compile", None)
+    if not compiles:
+        MISSING_PEERS["torch.compile"] = "ask for it with --compile-peer or compile_peer=True"
+    if device.type != "cuda":
+        MISSING_PEERS["Liger, FlashInfer and QuACK"] = "they need a GPU"
     for job in tqdm(list(jobs), leave=False):
-        compiles = device.type == "cuda" if compile_peer is None else compile_peer
         results.append(measure(job, device, compiles))
         if verbose:
             tqdm.write(str(results[-1]))
@@ -159,5 +168,7 @@ def summary(results: list[Result]) -> str:
             f"| {geometric_mean(r.speedup for r in members):.2f}× "
             f"| {weakest.speedup:.2f}×: {weakest.job.label} |"
         )
-    lines += [f"\nNot run: {name} ({reason})" for name, reason in MISSING_PEERS.items()]
+    lines += [f"\n{line}" for line in missing_peers()]
+    for result in results:
+        lines += [f"\nRefused by {k}: {result.job.label} ({v})" for k, v in result.refused.items()]
     return "\n".join(lines)

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.jobs import Contender, Job, optional
+from fused_norm.benchmarks.jobs import Contender, Job, optional
 
 EPS = 1e-5
 STATIC_SCALE = 0.05

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fused_norm
-from benchmarks import norm_peers
-from benchmarks.jobs import Case, Contender, Inputs, Job, SomeRows
-from benchmarks.norm_peers import EPS, STATIC_SCALE
-from fused_norm import Quantize, reference
+from fused_norm import Quantize, Rotary, reference
+from fused_norm.benchmarks import norm_peers
+from fused_norm.benchmarks.jobs import Case, Contender, Inputs, Job, SomeRows
+from fused_norm.benchmarks.norm_peers import EPS, STATIC_SCALE
 
 MODULES = {
     "skip_layer_norm": fused_norm.SkipLayerNorm,
@@ -35,6 +35,7 @@ OPTIONS = (
     "int8",
     "static",  # a given scale
     "groups",  # a scale for each 128 columns
+    "rotary",  # of the whole row, by halves
 )
 
 
@@ -51,6 +52,7 @@ def eager_norm(
     round_before_weight: bool = False,
     return_sum: bool = False,
     quantize: Quantize | None = None,
+    rotary: Rotary | None = None,
 ) -> Any:
     """LayerNorm if there is a bias."""
     total = input if input_bias is None else input + input_bias
@@ -72,6 +74,9 @@ def eager_norm(
         y = torch.addcmul(bias, F.layer_norm(x, width, eps=EPS), weight).to(input.dtype)
     if gate is not None and not gate_first:
         y = y * F.silu(gate)
+    if rotary is not None:
+        (a, b), (cos, sin, _) = y.chunk(2, -1), rotary
+        y = torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
     result = y if quantize is None else eager_quantize(y, quantize)
     return (result, total) if return_sum else result
 
@@ -130,13 +135,19 @@ def options_of(job: Job, device: torch.device) -> dict[str, Any]:
             torch.full((1,), STATIC_SCALE, device=device) if job.has("static") else None,
             128 if job.has("groups") else None,
         )
+    if job.has("rotary"):
+        rows = make_inputs(job, torch.device("meta"))["input"].shape[:-1]
+        angles = torch.randn(rows[0], *[1] * (len(rows) - 1), job.shape[1] // 2, device=device)
+        options["rotary"] = Rotary(angles.cos().to(job.dtype), angles.sin().to(job.dtype))
     return {name: value for name, value in options.items() if value}
 
 
 def ours(job: Job, options: dict[str, Any]) -> Contender:
     width = job.shape[1]
     if job.interface == "module":
-        if job.has("input_bias") or (job.has("sum") and not job.operator.startswith("skip")):
+        if job.has("input_bias", "rotary") or (
+            job.has("sum") and not job.operator.startswith("skip")
+        ):
             raise ValueError(f"{job.label}: the module's call has no such option")
         module = MODULES[job.operator](width, EPS, elementwise_affine=False, **options)
         return lambda input, **others: module(input, **others)
@@ -151,7 +162,10 @@ def error(options: dict[str, Any], mode: str, output: Any, inputs: Inputs) -> fl
     quantize = options.pop("quantize", None)
     some = SomeRows(inputs["input"])
     options |= {name: some(tensor) for name, tensor in inputs.items()}
+    if rotary := options.get("rotary"):
+        options["rotary"] = Rotary(some(rotary.cos), some(rotary.sin))
     expected = reference.norm(
+        quantized_dtype=quantize and quantize.dtype,
         eps=EPS,
         centered="bias" in inputs,
         strict=mode == "strict",
@@ -177,6 +191,8 @@ def moved_bytes(job: Job) -> int:
 
 def case(job: Job, device: torch.device) -> Case:
     job.require(2, OPTIONS)
+    if job.has("rotary") and job.shape[1] % 2:
+        raise ValueError(f"{job.label}: rotary needs an even width here")
     options = options_of(job, device)
     modes = {"default": ours(job, options)}
     if job.operator.startswith("skip"):

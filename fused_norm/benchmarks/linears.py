@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fused_norm
-from benchmarks import harness
-from benchmarks.__main__ import shape
 from fused_norm import reference
+from fused_norm.benchmarks import harness
+from fused_norm.benchmarks.jobs import parse_shape
 from fused_norm.timing import replay_time, wall_time
 
 EPS = 1e-6
@@ -80,9 +80,11 @@ def median_times(contenders: Contenders, device: torch.device, turns: int = 9) -
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.linears", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m fused_norm.benchmarks.linears", description=__doc__
+    )
     parser.add_argument(
-        "--shapes", type=shape, nargs="+", metavar="ROWSxHIDDENxINTERMEDIATE", default=SHAPES
+        "--shapes", type=parse_shape, nargs="+", metavar="ROWSxHIDDENxINTERMEDIATE", default=SHAPES
     )
     parser.add_argument("--device", type=torch.device, default=harness.default_device())
     parser.add_argument("--compile-peer", action=argparse.BooleanOptionalAction, default=True)

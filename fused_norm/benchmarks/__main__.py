@@ -1,4 +1,4 @@
-"""Runs the fixed suite, your own shapes, or a random sweep. Start it in the repository's root."""
+"""Runs the fixed suite, your own shapes, or a random sweep."""
 
 import argparse
 import re
@@ -7,24 +7,23 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import harness, suites, sweep
-from benchmarks.jobs import INTERFACES, LAYOUTS, Job
+from fused_norm.benchmarks import harness, plots, suites, sweep
+from fused_norm.benchmarks.jobs import INTERFACES, LAYOUTS, Job, parse_shape
 
-
-def shape(text: str) -> tuple[int, ...]:
-    return tuple(map(int, text.split("x")))
+PLOT = Path("fused_norm_shapes.png")
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m fused_norm.benchmarks", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="regex for '<group>: <label>'")
     parser.add_argument("--device", type=torch.device, default=harness.default_device())
     parser.add_argument("--json", type=Path, help="write every time and error here")
+    parser.add_argument("--plot", type=Path, help=f"draw the speed-ups; with --shapes, in {PLOT}")
     parser.add_argument("--compile-peer", action=argparse.BooleanOptionalAction)
     parser.add_argument("--sweep", type=int, metavar="SEED", help="run random jobs")
     parser.add_argument("--count", type=int, default=100, help="of the sweep's jobs")
     own = parser.add_argument_group("your own jobs")
-    own.add_argument("--shapes", type=shape, nargs="+", metavar="8192x4096", help=Job.__doc__)
+    own.add_argument("--shapes", type=parse_shape, nargs="+", metavar="8192x4096", help=Job.__doc__)
     own.add_argument("--operator", choices=harness.BUILDERS, default="skip_layer_norm")
     dtypes = [str(dtype)[6:] for dtype in suites.DTYPES]
     own.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes[:1])
@@ -70,6 +69,8 @@ def main() -> None:
             sep="\n",
         )
     print(f"\n{harness.summary(results)}")
+    if results and (given.plot or given.shapes):
+        plots.save(plots.speedups(results, harness.describe(given.device)), given.plot or PLOT)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,9 @@ MISSING_PEERS: dict[str, str] = {}
 
 @dataclass(frozen=True)
 class Job:
-    """`shape` is rows × width, batch × M × N × K, or tokens × vocabulary × hidden."""
+    """`shape` is rows × width for a norm or a softmax, batch × M × N × K for gemm_softmax, tokens ×
+    vocabulary × hidden for a head, and rows × out × hidden for a linear layer.
+    """
 
     operator: str
     shape: tuple[int, ...]
@@ -94,11 +96,19 @@ class SomeRows:
         return bits.expand(*self.rows, -1)[self.index].view(tensor.dtype)
 
 
+def parse_shape(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split("x")))
+
+
+def missing_peers() -> list[str]:
+    return [f"Not run: {name} ({reason})" for name, reason in MISSING_PEERS.items()]
+
+
 @cache
 def optional(name: str) -> ModuleType | None:
     """A peer's module, or None after noting why it cannot be had."""
     try:
         return importlib.import_module(name)
-    except ImportError as error:
+    except Exception as error:  # some raise their own errors without the CUDA that they want
         MISSING_PEERS[name.split(".")[0]] = str(error)
         return None

@@ -6,7 +6,8 @@ from itertools import product
 
 import torch
 
-from benchmarks.jobs import Job
+from fused_norm.benchmarks import heads
+from fused_norm.benchmarks.jobs import Job
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 SKIP_NORMS = ["skip_layer_norm", "skip_rms_norm"]
@@ -65,6 +66,26 @@ def jobs(device: torch.device) -> Iterator[Job]:
     for (operator, width, options), rows in product(SERVING, counts):
         rows *= 32 if width == 128 else 1  # heads
         yield Job(operator, (rows, width), options=options, group="serving")
+    yield from _transformer_parts(device)
+
+
+def _transformer_parts(device: torch.device) -> Iterator[Job]:
+    """The heads, the linear layers, RoPE and the soft cap."""
+    on_cpu = device.type == "cpu"
+    many, dtype = (256, torch.float32) if on_cpu else (4096, torch.bfloat16)
+    new = partial(Job, dtype=dtype)
+    sizes = [(50257, 768)] if on_cpu else [(32000, 4096), (151936, 1024), (262144, 2304)]
+    for (vocabulary, hidden), tokens in product(sizes, (1, 16, many)):
+        for operator, known in heads.OPTIONS.items():
+            for options in [(), ("softcap", "temperature"), known[-1:]]:
+                yield new(operator, (tokens, vocabulary, hidden), options=options, group="heads")
+    for rows in (1, 16, many):
+        layer = partial(new, group="linear layers")
+        yield layer("rms_norm_linear", (rows, 3072, 1024), options=("swiglu",))
+        yield layer("layer_norm_linear", (rows, 3072, 768), options=("bias", "gelu"))
+        yield layer("linear_skip", (rows, 1024, 3072))
+        yield Job("rms_norm", (rows * 32, 128), options=("heads", "rotary"), group="QK-norm + RoPE")
+        yield Job("softmax", (rows * 8, 2048), options=("softcap", "mask"), group="softmax, capped")
 
 
 def _on_cpu() -> Iterator[Job]:

@@ -1,0 +1,1 @@
+"""Times fused_norm beside its peers. It needs `pip install "fused-norm[benchmark]"`."""
