@@ -65,7 +65,7 @@ class Norm(NamedTuple):
 
 def _sum(call: Arguments, dtype: torch.dtype | None) -> Tensor:
     """With each term in `dtype`, or in its own."""
-    total = call.input.to(dtype)
+    total: Tensor = call.input.to(dtype)
     if call.input_bias is not None:
         total = total + call.input_bias.to(dtype)
     if call.input_scale is not None:
@@ -120,7 +120,8 @@ def norm(
 
 
 def dtype_before_rotation(call: Arguments) -> torch.dtype:
-    return torch.float32 if call.code_dtype else call.out_dtype or call.input.dtype
+    dtype: torch.dtype = torch.float32 if call.code_dtype else call.out_dtype or call.input.dtype
+    return dtype
 
 
 def turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, sign: int = -1) -> Tensor:

@@ -164,9 +164,8 @@ def load(name: str, given: Settings) -> tuple[Any, tuple[int, int]]:
         )
         with given.device:
             return transformers.AutoModel.from_config(config, dtype=dtype).eval(), shape
-    model = transformers.AutoModel.from_pretrained(
-        name, dtype=dtype, **({"num_hidden_layers": given.layers} if given.layers else {})
-    )
+    changes: dict[str, Any] = {"num_hidden_layers": given.layers} if given.layers else {}
+    model = transformers.AutoModel.from_pretrained(name, dtype=dtype, **changes)
     if model.main_input_name != "input_ids" or model.config.is_encoder_decoder:
         raise ValueError(f"{name}: it must be an encoder or a decoder of text, and not both")
     batch, tokens = (8, 1024) if given.device.type == "cuda" else (1, 128)

@@ -53,7 +53,7 @@ register_lowering(_OPERATORS.norm.default, type_promotion_kind=None)(_lower)
 
 def _in_place(node: Node, call: Any) -> list[Any] | None:
     """The outputs, if the result can take an operand's memory. The sum may take the other's."""
-    operands: Any = NormArguments(*node.args)  # type: ignore[arg-type]
+    operands = NormArguments(*node.args)
     outputs = node.meta["val"]
     large = costs.elements(operands.input) * outputs[0].element_size() >= IN_PLACE_BYTES
     if (
