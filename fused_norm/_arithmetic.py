@@ -161,7 +161,7 @@ def _heads(result: Tensor, index: int, call: Arguments) -> Tensor:
     )
     if weight is None and cos is None:
         return result
-    heads = result.unflatten(-1, (result.shape[-1] // call.head_size, call.head_size))
+    heads: Tensor = result.unflatten(-1, (result.shape[-1] // call.head_size, call.head_size))
     if weight is not None:
         eps = torch.finfo(working_dtype(call.input)).eps if call.eps is None else call.eps
         given = heads, None, weight, None, eps, None, False

@@ -12,16 +12,18 @@
 #include <type_traits>
 
 #include "rows/cpu/exponential.h"
+#include "rows/cpu/partial.h"
 #include "rows/ops/quantize.h"
 
 // Inlines all that it calls, and is itself compiled once.
 #define FN_OUT_OF_LINE [[gnu::flatten, gnu::noinline]]
-// AVX-512 moves part of a vector with one masked instruction. Elsewhere that takes so much code
+// AVX2 and AVX-512 move part of a vector with a few instructions. Elsewhere that takes so much code
 // that inlining it would lengthen the build.
-#ifdef CPU_CAPABILITY_AVX512
-#define FN_INLINE_ON_AVX512 inline
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+#define FN_AVX
+#define FN_INLINE_ON_AVX inline
 #else
-#define FN_INLINE_ON_AVX512 FN_OUT_OF_LINE
+#define FN_INLINE_ON_AVX FN_OUT_OF_LINE
 #endif
 
 namespace fused_norm::cpu::CPU_CAPABILITY {
@@ -121,28 +123,26 @@ struct ByteCodec {
 
 // A row's last `count` elements, and zeros after them. VectorizedN's own loadu would give ones.
 template <class Real, class Codec, class T>
-FN_INLINE_ON_AVX512 Tile<Real> load_tail(const T* source, int count) {
-  using Vector = at::vec::Vectorized<T>;
+FN_INLINE_ON_AVX Tile<Real> load_tail(const T* source, int count) {
   constexpr int kSize = Tile<Real>::size();
-  constexpr int kLanes = Vector::size();
+  constexpr int kLanes = at::vec::Vectorized<T>::size();
   T values[std::max(kSize, kLanes)];
 #pragma GCC unroll 4
   for (int i = 0; i < kSize; i += kLanes) {
-    Vector::loadu(source + i, std::clamp(count - i, 0, kLanes)).store(values + i);
+    load_partial(source + i, std::clamp(count - i, 0, kLanes)).store(values + i);
   }
   return Codec::load(values);
 }
 
 template <class Real, class Codec, class T>
-FN_INLINE_ON_AVX512 void store_tail(T* target, int count, Tile<Real> tile) {
-  using Vector = at::vec::Vectorized<T>;
+FN_INLINE_ON_AVX void store_tail(T* target, int count, Tile<Real> tile) {
   constexpr int kSize = Tile<Real>::size();
-  constexpr int kLanes = Vector::size();
+  constexpr int kLanes = at::vec::Vectorized<T>::size();
   T values[std::max(kSize, kLanes)];
   Codec::store(values, tile);
 #pragma GCC unroll 4
   for (int i = 0; i < kSize; i += kLanes) {
-    if (i < count) Vector::loadu(values + i).store(target + i, std::min(count - i, kLanes));
+    if (i < count) store_partial(target + i, values + i, std::min(count - i, kLanes));
   }
 }
 
@@ -185,8 +185,8 @@ FN_OUT_OF_LINE void scatter_bytes(std::byte* target, int64_t step, int count,
 
 // Quantises a tile's first `count` values, and writes them `step` bytes apart.
 template <class Real>
-FN_INLINE_ON_AVX512 void store_quantized(std::byte* target, int64_t step, int count, DType dtype,
-                                         Tile<Real> tile) {
+FN_INLINE_ON_AVX void store_quantized(std::byte* target, int64_t step, int count, DType dtype,
+                                      Tile<Real> tile) {
   using Native [[gnu::vector_size(sizeof(Floats))]] = float;
   using Bytes [[gnu::vector_size(sizeof(Floats) / 4)]] = uint8_t;
   constexpr int kSize = Tile<Real>::size();

@@ -175,8 +175,8 @@ struct CompactIo : AnyOperandIo<CompactIo<Real>, Real> {
   FN_OUT_OF_LINE static Tile<Real> silu(const Tile<Real>& x) { return Base::silu(x); }
 };
 
-// See FN_INLINE_ON_AVX512.
-#ifdef CPU_CAPABILITY_AVX512
+// See FN_INLINE_ON_AVX.
+#ifdef FN_AVX
 using FastestMixedIo = MixedIo;
 #else
 using FastestMixedIo = CompactIo<float>;

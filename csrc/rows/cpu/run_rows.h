@@ -7,7 +7,7 @@
 namespace fused_norm::cpu::CPU_CAPABILITY {
 
 // On x86 the baseline serves only processors without AVX2, and is the slowest to compile.
-#if defined(FN_WITH_AVX) && !defined(CPU_CAPABILITY_AVX2) && !defined(CPU_CAPABILITY_AVX512)
+#if defined(FN_WITH_AVX) && !defined(FN_AVX)
 inline constexpr bool kSpecializes = false;
 #else
 inline constexpr bool kSpecializes = true;
