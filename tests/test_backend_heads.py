@@ -117,7 +117,7 @@ def test_dynamic_shapes_through_inductor():
         return loss(F.linear(x, w)[:, :-1], t[:, 1:]), F.linear(x.neg(), w)[:, -1].argmax(-1)
 
     fused = compiled(score, report := Report(), dynamic=True, fullgraph=True)
-    for tokens in (7, 12):
+    for tokens in (40, 50):
         arguments = tensors(
             "cpu", tokens=tokens, vocabulary=head_patterns.LEAST_VOCABULARY + tokens
         )

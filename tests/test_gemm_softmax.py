@@ -239,10 +239,10 @@ def test_memory_is_bounded_and_offsets_are_wide(cuda):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         result = fused_norm.gemm_softmax(a, b)
-        fused = fused_norm._C.last_gemm_plan().kind.name == "recompute"
-        assert torch.cuda.max_memory_allocated() - before - result.nbytes <= (
-            0 if fused else 256 * 10**6
-        )
+        totals = 8 * result.numel() // 256 + (2 << 20)  # and the allocator's rounding
+        allowed = {"recompute": 0, "rescale": totals, "workspace": 256 * 10**6}
+        used = torch.cuda.max_memory_allocated() - before - result.nbytes
+        assert used <= allowed[fused_norm._C.last_gemm_plan().kind.name]
         torch.testing.assert_close(result[-9:], check_gemm(a[-9:], b))
         del result
 

@@ -165,9 +165,11 @@ at::ScalarType logits_dtype(const GemmOperands& job) {
 bool runs_in_panels(const GemmOperands& job) {
   const auto& [a, b, options, outputs] = job;
   if (!a.is_cpu() || logits_dtype(job) != at::kFloat || a.size(-1) == 0) return false;
+  if (a.scalar_type() != at::kFloat || b.scalar_type() != at::kFloat) return true;
   // For one row, ATen reads a contiguous float32 b in order, and panels would go across it.
-  return a.size(-2) > 1 || a.scalar_type() != at::kFloat || b.scalar_type() != at::kFloat ||
-         !b.is_contiguous();
+  if (a.size(-2) == 1) return !b.is_contiguous();
+  // Without AVX-512, its large GEMMs are up to a quarter faster: it packs `a` too.
+  return a.size(-2) < 512 || b.size(-1) < 256 || cpu_instruction_set() == "AVX512";
 }
 
 bool widens_operands(const GemmOperands& job) {

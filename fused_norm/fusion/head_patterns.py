@@ -20,7 +20,8 @@ from fused_norm.fusion.report import Entry, Report
 from fused_norm.fusion.rewrite import emit, erase_unread, place_of
 
 aten, operators = torch.ops.aten, torch.ops.fused_norm
-LEAST_VOCABULARY = 8192  # with fewer logits a token, storing them costs less than the call
+# On a CPU, storing the logits of a smaller head costs less than the operator's call.
+LEAST_VOCABULARY, LEAST_MULTIPLICATIONS = 8192, 1 << 23
 _NO_INDEX = -(1 << 62)  # an ignore_index that no target has
 
 
@@ -52,7 +53,10 @@ def rewrite(graph: Graph, report: Report) -> None:
 
 
 def pays(gemm: Node) -> bool:
-    return value(gemm).is_cpu and nodes.typical(value(gemm).shape[-1]) >= LEAST_VOCABULARY
+    """Not on CUDA, where the operators would pass float32 logits through their workspace."""
+    tokens, vocabulary = map(nodes.typical, value(gemm).shape)
+    work = tokens * vocabulary * nodes.typical(value(nodes.arguments(gemm)["mat2"]).shape[0])
+    return value(gemm).is_cpu and vocabulary >= LEAST_VOCABULARY and work >= LEAST_MULTIPLICATIONS
 
 
 def _head(node: Node) -> Head | None:
