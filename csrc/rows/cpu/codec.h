@@ -114,7 +114,11 @@ template <class Real>
 struct ByteCodec {
   static Tile<Real> load(const uint8_t* source) {
     constexpr int kHalf = Tile<Real>::size() / 2;
-    const auto half = [](const uint8_t* bytes) {
+    const auto half = [](const uint8_t* bytes) -> at::vec::Vectorized<Real> {
+#ifdef CPU_CAPABILITY_AVX2
+      if constexpr (std::is_same_v<Real, float>)  // without the buffer; see load_partial
+        return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(bytes)));
+#endif
       return at::vec::convert<Real>(at::vec::Vectorized<uint8_t>::loadu(bytes, kHalf));
     };
     return {half(source), half(source + kHalf)};
