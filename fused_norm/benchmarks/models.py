@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -94,13 +95,15 @@ def right_padding(ids: Tensor) -> Tensor:
 def decode(stock: Any, prompt: Tensor, model: Any) -> Call:
     """The same step again and again: each call takes its token back out of the cache."""
     cache: Any = transformers.StaticCache(config=stock.config, max_cache_len=2 * prompt.shape[1])
-    stock(prompt, past_key_values=cache, use_cache=True)
+    # transformers is renaming this argument.
+    keyword = "cache" if "cache" in signature(stock.forward).parameters else "past_key_values"
+    stock(prompt, use_cache=True, **{keyword: cache})
     lengths = [layer.cumulative_length for layer in cache.layers]
     sliding = [layer for layer in cache.layers if hasattr(layer, "cumulative_length_int")]
     token = prompt[:, :1].contiguous()
 
     def step() -> Tensor:
-        hidden: Tensor = model(token, past_key_values=cache, use_cache=True)[0]
+        hidden: Tensor = model(token, use_cache=True, **{keyword: cache})[0]
         torch._foreach_sub_(lengths, 1)
         for layer in sliding:
             layer.cumulative_length_int -= 1
