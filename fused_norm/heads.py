@@ -91,14 +91,8 @@ def _split(temperature: Any) -> tuple[Any, Any]:
 
 def _randomness(input: Any, generator: torch.Generator | None) -> Tensor:
     """For a jagged input, that of its packed tokens."""
-    shape = (
-        input.values().shape
-        if input.layout == torch.jagged
-        else ()
-        if input.is_nested
-        else input.shape
-    )
-    size, device = (*shape[:-1], DRAWS), input.device
+    tokens = input.values() if input.is_nested else input
+    size, device = (*tokens.shape[:-1], DRAWS), input.device
     if generator is None:
         return torch.randint(1 << RANDOM_BITS, size, device=device)
     if not isinstance(generator, torch.Generator):

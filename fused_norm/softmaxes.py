@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fused_norm._dispatch import functional
+from fused_norm.heads import linear_log_prob as linear_log_prob  # pickles name it here
 
 
 def softmax(

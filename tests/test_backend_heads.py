@@ -80,6 +80,7 @@ CASES = {
         [],
     ),
     "twice": (lambda z, t: picked(z.float().log_softmax(-1), t), []),
+    "rounded top-k": (lambda z, t: z.float().log_softmax(-1).bfloat16().float().topk(3)[0], []),
     "smallest": (lambda z, t: z.topk(3, largest=False).values, []),
 }
 
@@ -123,6 +124,14 @@ def test_dynamic_shapes_through_inductor():
         )
         assert_close(fused(*arguments), score(*arguments))
     assert [what for _, what in report.fused] == [GATHER, ARGMAX]
+
+
+def test_tokens_chosen_by_their_data(device, always):
+    def score(x, w, _, t):
+        return picked(F.linear(x[t > 100], w), t[t > 100])
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert rewrites(score, *tensors(device), fullgraph=True) in ([GATHER], [])
 
 
 def test_a_small_vocabulary_is_left():

@@ -69,6 +69,18 @@ def test_pickles_of_fused_modules_find_their_constructor():
     assert isinstance(norm, torch.nn.RMSNorm) and norm._get_name() == "FusedRMSNorm"
 
 
+def test_pickles_find_the_functions_that_a_model_holds():
+    norms = ["layer_norm", "rms_norm"]
+    names = {
+        "norms": [*norms, *(f"skip_{name}{end}" for name in norms for end in ("", "_"))],
+        "softmaxes": ["softmax", "log_softmax", "gemm_softmax", "linear_log_prob"],
+    }
+    for module, functions in names.items():
+        for name in functions:
+            stored = f"cfused_norm.{module}\n{name}\n.".encode()
+            assert pickle.loads(stored) is getattr(fused_norm, name)
+
+
 def assert_gives_stored_results(name, module, device):
     arguments, expected = torch.load(FOLDER / "calls.pt", device)[name]
     with torch.no_grad():

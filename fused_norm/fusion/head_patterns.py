@@ -31,6 +31,7 @@ class Head:
 
     gemm: Node
     log_softmax: bool = False
+    narrows: bool = False  # whether the log-probabilities are rounded to half precision
     options: dict[str, float] = field(default_factory=dict)  # scale and softcap
     row_steps: list[Node] = field(default_factory=list)  # that choose or regroup rows, in order
 
@@ -42,10 +43,8 @@ def rewrite(graph: Graph, report: Report) -> None:
             continue
         along_rows = nodes.arguments(node)["dim"] in (-1, value(first(node)).dim() - 1)
         if along_rows and (head := _head(first(node))):
-            where, what = (
-                place_of(head.gemm),
-                f"linear + {'log_softmax + ' * head.log_softmax}{name(node)}",
-            )
+            where = place_of(head.gemm)
+            what = f"linear + {'log_softmax + ' * head.log_softmax}{name(node)}"
             if reason := _objection(head, node) or replace(head, node):
                 report.left.append(Entry(where, f"{what}: {reason}"))
             else:
@@ -61,7 +60,7 @@ def pays(gemm: Node) -> bool:
 
 def _head(node: Node) -> Head | None:
     """Walks back from what the reader takes. Only steps in float32 may change the logits."""
-    head, factors, narrows = Head(node), [1.0], False
+    head, factors = Head(node), [1.0]  # before a tanh, if there is one, and after it
     while not linear_patterns.operands(node):
         untouched = factors == [1.0] and not head.log_softmax
         exact = dtype(node) == torch.float32
@@ -69,7 +68,7 @@ def _head(node: Node) -> Head | None:
             head.row_steps.insert(0, node)
             node = first(node)
         elif nodes.is_cast(node) and dtype(node) != torch.float64 and (exact or untouched):
-            narrows |= not exact and dtype(node) != dtype(first(node))
+            head.narrows |= not exact and dtype(node) != dtype(first(node))
             node = first(node)
         elif untouched and exact and (core := softmax_patterns.core(node)) and core[1]:
             head.log_softmax, node = True, core[0]
@@ -83,12 +82,10 @@ def _head(node: Node) -> Head | None:
             return None
     scale = factors[0] * factors[1] if len(factors) == 2 else factors[0]
     usual = 1e-6 < abs(scale) < 1e6 and 1e-6 < factors[-1] < 1e6
-    if not usual or dtype(node) == torch.float64 or (narrows and not head.log_softmax):
+    if not usual or dtype(node) == torch.float64 or (head.narrows and not head.log_softmax):
         return None
-    head.gemm, head.options = (
-        node,
-        dict(zip(("scale", "softcap"), [scale, *factors[1:]], strict=False)),
-    )
+    head.gemm = node
+    head.options = {"scale": scale} | ({"softcap": factors[1]} if len(factors) == 2 else {})
     return head
 
 
@@ -172,7 +169,7 @@ def _topk(head: Head, node: Node) -> str | None:
     given = nodes.arguments(node)
     if not given["largest"] or not isinstance(given["k"], int) or given["k"] < 1:
         return "it does not take a fixed number of the largest"
-    if {dtype(head.gemm), dtype(first(node))} != {torch.float32}:
+    if dtype(head.gemm) != torch.float32 or head.narrows:
         return "half-precision logits tie, and PyTorch would order those otherwise"
     call = partial(TopKArguments, k=given["k"], partial=not head.log_softmax)
     fused = _call(head, node, operators.linear_top_k.default, call)
