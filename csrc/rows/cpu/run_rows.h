@@ -3,6 +3,7 @@
 
 #include "rows/cpu/kernels.h"
 #include "rows/cpu/row.h"
+#include "rows/ops/norm.h"
 
 namespace fused_norm::cpu::CPU_CAPABILITY {
 
@@ -23,16 +24,24 @@ FN_OUT_OF_LINE void run_as(const Op& shared_op, uint32_t begin, uint32_t end) {
   }
 }
 
-// In the first specialisation, from the kNext-th on, that matches. The specialisations are exact,
-// as a branch on an option in each tile costs a CPU 10 to 25%.
+// In the first specialisation, from the kNext-th on, that matches. They are exact, as a branch on
+// an option in each tile costs a CPU 10 to 25%. A T of void stands for mixed dtypes and strides.
 template <class Op, class T, int kNext = 0>
 void run_specialized(const Op& op, uint32_t begin, uint32_t end) {
-  constexpr Specialization kSpecialization = compiled_specialization<Op>(kNext, Detail::kExact);
-  if constexpr (kNext < kGeneralIndex<Op>) {
-    if (!kSpecialization.matches(op.rows.features))
-      return run_specialized<Op, T, kNext + 1>(op, begin, end);
+  constexpr bool kMixed = std::is_void_v<T>;
+  // Of such calls, only the plain norms' are common enough to pay for the build time.
+  constexpr Detail kMixedDetail =
+      kSpecializes && std::is_same_v<Op, Norm> ? Detail::kCoarse : Detail::kNone;
+  constexpr Specialization kSpec =
+      compiled_specialization<Op>(kNext, kMixed ? kMixedDetail : Detail::kExact);
+  if constexpr (kSpec != Op::kSpecializations[kGeneralIndex<Op>]) {
+    if (!kSpec.matches(op.rows.features)) return run_specialized<Op, T, kNext + 1>(op, begin, end);
   }
-  run_as<Op, UniformIo<T, kSpecialization>, kSpecialization, true>(op, begin, end);
+  if constexpr (kMixed) {
+    run_as<Op, FastestMixedIo, kSpec, true>(op, begin, end);
+  } else {
+    run_as<Op, UniformIo<T, kSpec>, kSpec, true>(op, begin, end);
+  }
 }
 
 // float64 and rows wider than the cache are rare, and get the kernels that are quickest to compile.
@@ -49,7 +58,7 @@ template <class Op>
                           [&]<class T>(T) { run_specialized<Op, T>(op, begin, end); });
     }
   }
-  run_as<Op, FastestMixedIo, kGeneral, true>(op, begin, end);
+  run_specialized<Op, void>(op, begin, end);
 }
 
 }  // namespace fused_norm::cpu::CPU_CAPABILITY
