@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from graph_support import compiled, operators, ours, rms, small_model, without_codegen
 from torch.testing import assert_close
 
-from fused_norm import Report
+from fused_norm import _C, Report
 from fused_norm.fusion import linear_patterns
 
 
@@ -101,6 +101,14 @@ def test_a_block_with_dynamic_shapes(device, always):
 
 def test_nothing_is_taken_where_our_kernel_would_not_run():
     assert rewrites(block, *tensors("cpu")) == ["add + rms_norm"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_the_cpu_takes_half_precision_gemms_that_it_does_faster(dtype):
+    x, skip, a, b = tensors("cpu", dtype)
+    found = rewrites(block, x.repeat(1, 20, 1), skip.repeat(1, 20, 1), a, b, dynamic=True)
+    faster = dtype != torch.float32 and _C.cpu_instruction_set() == "AVX2"
+    assert found == ["linear"] * (4 if faster else 0) + ["add + rms_norm"]
 
 
 @pytest.mark.parametrize(

@@ -242,6 +242,13 @@ def test_empty(device, m, k, n):
     assert_same_bits(fused_norm.linear_skip(x, weight, skip, bias), expected + skip)
 
 
+@halves
+def test_the_cpus_own_gemm_in_blocks_of_rows(dtype):
+    x, skip, (weight,), (bias,) = layers(1100, 24, [4001], dtype, "cpu")
+    check_skip(x, weight, skip, bias)
+    check(None, x.T.contiguous().T, [weight.T.contiguous().T], activation="gelu")
+
+
 def test_a_skip_broadcasts(device):
     x, skip, (weight,), _ = layers(6, 16, [8], bf16, device)
     for each in (skip[0], skip[:, :1].float(), skip[0, 0].float()):

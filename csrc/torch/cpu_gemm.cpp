@@ -196,4 +196,9 @@ void multiply_on_cpu(const at::Tensor& logits, const at::Tensor& a, const at::Te
   takes_pairs(a, b) ? run(at::BFloat16{}) : run(float{});
 }
 
+// Without AVX-512, ATen takes a dot product for each element of the result.
+bool outruns_aten_in_halves(int64_t multiplications) {
+  return cpu_instruction_set() == "AVX2" && multiplications >= 1 << 20;
+}
+
 }  // namespace fused_norm

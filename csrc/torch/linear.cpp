@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "torch/checks.h"
+#include "torch/cpu_gemm.h"
 #include "torch/linear_fused.h"
 #include "torch/norm.h"
 
@@ -120,15 +121,32 @@ at::Tensor new_result(const at::Tensor& input, const at::Tensor& weight, at::Sca
   return new_output(shape, dtype, input);
 }
 
-// The library's GEMM, whose result is the caller's to change.
-at::Tensor library_linear(const at::Tensor& input, const LinearLayer& layer) {
+// Through float32, a block of rows at a time.
+at::Tensor linear_in_panels(const at::Tensor& rows, const LinearLayer& layer) {
+  constexpr int64_t kBlockBytes = 16 << 20;
+  const at::Tensor result = new_result(rows, layer.weight, rows.scalar_type());
+  const int64_t most = std::max<int64_t>(kBlockBytes / (4 * (result.size(1) + rows.size(1))), 128);
+  const int64_t step = ceil_div(rows.size(0), ceil_div(rows.size(0), most));
+  for (int64_t first = 0; first < rows.size(0); first += step) {
+    const at::Tensor some = rows.slice(0, first, first + step);
+    const at::Tensor sums = new_result(some, layer.weight, at::kFloat);
+    multiply_on_cpu(sums, some, layer.weight.t());
+    result.slice(0, first, first + step).copy_(layer.bias.defined() ? sums.add_(layer.bias) : sums);
+  }
+  return result;
+}
+
+// A GEMM alone, whose result is the caller's to change.
+at::Tensor bare_linear(const at::Tensor& input, const LinearLayer& layer) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   at::DimVector shape(input.sizes());
   shape.back() = layer.weight.size(0);
   // For anything but a matrix, ATen may round before it adds the bias.
-  return at::linear(input.unsqueeze(0).flatten(0, -2), layer.weight, layer.bias)
-      .contiguous()
-      .view(shape);
+  const at::Tensor rows = input.unsqueeze(0).flatten(0, -2);
+  const int64_t work = rows.numel() * layer.weight.size(0);
+  if (rows.is_cpu() && rows.element_size() == 2 && outruns_aten_in_halves(work))
+    return linear_in_panels(rows, layer).view(shape);
+  return at::linear(rows, layer.weight, layer.bias).contiguous().view(shape);
 }
 
 at::Tensor activated(at::Tensor values, Activation activation) {
@@ -160,10 +178,10 @@ void run_layers(const FusedLinear& fused, Tensors& results) {
     for (const LinearLayer& layer : fused.layers.first(fused.gated ? 1 : fused.layers.size())) {
       some.push_back(plan.kind == GemmKind::kLinear
                          ? new_result(fused.input, layer.weight, fused.input.scalar_type())
-                         : activated(library_linear(fused.input, layer), fused.activation));
+                         : activated(bare_linear(fused.input, layer), fused.activation));
     }
     if (plan.kind == GemmKind::kLinear) return fused.run(plan, some);
-    if (fused.gated) some[0].mul_(library_linear(fused.input, fused.layers[1]));
+    if (fused.gated) some[0].mul_(bare_linear(fused.input, fused.layers[1]));
   });
   results.append(some);
 }
@@ -227,7 +245,7 @@ Tensors LinearSkipCall::run() const {
     if (const GemmPlan plan = fused.plan(); plan.kind == GemmKind::kLinear) {
       fused.run(plan, outputs = {new_output(shape, dtype, input)});
     } else {
-      const at::Tensor result = library_linear(input, layers[0]);
+      const at::Tensor result = bare_linear(input, layers[0]);
       outputs = {result.scalar_type() == dtype ? result.add_(skip) : result.add(skip).contiguous()};
     }
   });

@@ -32,11 +32,11 @@ class Layer(NamedTuple):
 
 
 def rewrite(graph: Graph, report: Report) -> None:
-    """Takes what follows a linear layer: an activation, a gate or an add."""
+    """Takes what follows a linear layer: an activation, a gate or an add. Or the layer alone."""
     for node in list(graph.nodes):
         if not node._erased and (layer := _layer(node)):
             where = place_of(node)
-            if what := _activate(layer) or _add_skip(layer):
+            if what := _activate(layer) or _add_skip(layer) or _multiply_on_cpu(node, layer):
                 report.fused.append(Entry(where, what))
 
 
@@ -138,6 +138,15 @@ def _add_skip(layer: Layer) -> str | None:
     return (
         "linear + add" if stored and value(skip).is_contiguous() and _replace(total, call) else None
     )
+
+
+def _multiply_on_cpu(gemm: Node, layer: Layer) -> str | None:
+    """The CPU has no epilogues, but some have no fast half-precision GEMM in ATen."""
+    work = nodes.typical(value(gemm).numel()) * nodes.typical(value(layer.weight).shape[1])
+    if not value(gemm).is_cpu or not _C.outruns_aten_in_halves(work):
+        return None
+    call = NormLinearArguments(layer.input, [layer.weight], [layer.bias], [], [], [])
+    return "linear" if _replace(layer.result, Call(_NORM_LINEAR, call)) else None
 
 
 def _replace(result: Node, call: Call) -> bool:

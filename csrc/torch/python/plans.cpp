@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 
+#include "torch/cpu_gemm.h"
 #include "torch/execute.h"
 #include "torch/gemm.h"
 #include "torch/linear_fused.h"
@@ -107,6 +108,7 @@ void bind_gemm_plans(py::module_& module) {
                problem.compiled = true;
                return plan_linear(problem, facts, {}).kind == GemmKind::kLinear;
              });
+  module.def("outruns_aten_in_halves", &outruns_aten_in_halves);
   module.def("request_gemm_plan",
              [](const GemmRequest& request) { plan_control().gemm_request = request; });
   module.def("last_gemm_plan", [] { return plan_control().last_gemm; });
