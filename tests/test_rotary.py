@@ -105,6 +105,22 @@ def test_in_place_writes_nothing_else(device, dtype, kind, interleaved):
         each.assert_bands_untouched()
 
 
+def test_beside_each_other_option(device, dtype, kind):
+    x, skip, weight, *_ = operands((5, 2, 32), dtype, device, kind).values()
+    rotary = tables(torch.arange(5, device=device)[:, None], 24)
+    for options in [
+        {"skip": skip[0, 0, 0]},
+        {"input_bias": weight[0], "input_scale": weight[1]},
+        {"skip": skip.float(), "skip_scale": 0.5, "strict": True},
+        {"weight": weight, "weight_offset": 1.0, "round_before_weight": True},
+        {"gate": skip, "gate_first": True},
+        {"gate": skip, "out_dtype": torch.float32},
+    ]:
+        check(kind, x, rotary=rotary, **options)
+        if "out_dtype" not in options:
+            check_codes(kind, x, rotary=rotary, quantize=Quantize(torch.int8), **options)
+
+
 def test_quantised(device, dtype, kind):
     tensors = operands((5, 2, 64), dtype, device, kind)
     rotary = tables(torch.arange(5, device=device)[:, None], 48)

@@ -9,6 +9,7 @@
 #include "rows/cpu/kernels.h"
 #include "torch/checks.h"
 #include "torch/execute.h"
+#include "torch/outputs.h"
 
 namespace fused_norm {
 namespace {
@@ -194,6 +195,20 @@ void multiply_on_cpu(const at::Tensor& logits, const at::Tensor& a, const at::Te
         .run();
   };
   takes_pairs(a, b) ? run(at::BFloat16{}) : run(float{});
+}
+
+at::Tensor linear_on_cpu(const at::Tensor& rows, const at::Tensor& weight, const at::Tensor& bias) {
+  constexpr int64_t kBlockBytes = 16 << 20;
+  const at::Tensor result = new_output({rows.size(0), weight.size(0)}, rows.scalar_type(), rows);
+  const int64_t most = std::max<int64_t>(kBlockBytes / (4 * (result.size(1) + rows.size(1))), 128);
+  const int64_t step = ceil_div(rows.size(0), ceil_div(rows.size(0), most));
+  for (int64_t first = 0; first < rows.size(0); first += step) {
+    const at::Tensor some = rows.slice(0, first, first + step);
+    const at::Tensor sums = new_output({some.size(0), weight.size(0)}, at::kFloat, rows);
+    multiply_on_cpu(sums, some, weight.t());
+    result.slice(0, first, first + step).copy_(bias.defined() ? sums.add_(bias) : sums);
+  }
+  return result;
 }
 
 // Without AVX-512, ATen takes a dot product for each element of the result.

@@ -10,7 +10,10 @@ namespace fused_norm {
 // zero, and nothing is float64. `a` may be copied; `b` is read where it lies.
 void multiply_on_cpu(const at::Tensor& logits, const at::Tensor& a, const at::Tensor& b);
 
-// Whether that, and rounding its result, is faster than ATen's half-precision GEMM.
+// rows @ weight.T + bias in rows' dtype, through that and a bounded float32 temporary.
+at::Tensor linear_on_cpu(const at::Tensor& rows, const at::Tensor& weight, const at::Tensor& bias);
+
+// Whether linear_on_cpu is faster than ATen's half-precision GEMM.
 bool outruns_aten_in_halves(int64_t multiplications);
 
 }  // namespace fused_norm

@@ -8,6 +8,7 @@
 #include <array>
 #include <string_view>
 
+#include "torch/attention_heads.h"
 #include "torch/checks.h"
 #include "torch/cpu_gemm.h"
 #include "torch/linear_fused.h"
@@ -68,72 +69,10 @@ void check_norm(const NormLinearCall& call, const Checks& checks) {
                 ", but there is no norm_weight to add it to");
 }
 
-// The item for weight number `index`, of a list that may be empty.
-at::Tensor item(const std::vector<at::Tensor>& list, size_t index) {
-  return list.empty() ? at::Tensor() : list[index];
-}
-
-Rotary rotary_of(const NormLinearCall& call, size_t index) {
-  return {item(call.cos, index), item(call.sin, index), call.interleaved};
-}
-
-// Checks what is done to each head of a result of this shape.
-void check_heads(const NormLinearCall& call, size_t index, c10::SymIntArrayRef shape,
-                 const Checks& checks) {
-  const Rotary rotary = rotary_of(call, index);
-  const at::Tensor weight = item(call.head_norm_weights, index);
-  if (!rotary.cos.defined() && !rotary.sin.defined() && !weight.defined()) return;
-  if (call.activation || call.gated)
-    checks.fail("rotary and head_norm_weight must be None beside an activation or gated");
-  if (!call.head_size) checks.fail("head_size is None; rotary and head_norm_weight need it");
-  if (*call.head_size < 1 || !same_shape(shape.back() % *call.head_size, {0})) {
-    checks.fail("head_size is ", *call.head_size,
-                "; it must be positive and divide the weight's first size, ", shape.back());
-  }
-  checks.floating({"head_norm_weight", weight});
-  checks.shape({"head_norm_weight", weight}, c10::SymInt(*call.head_size), "a head's size");
-  rotary.check(checks, shape.slice(0, shape.size() - 1), *call.head_size);
-}
-
-void finish_heads(const NormLinearCall& call, size_t index, const at::Tensor& result) {
-  const Rotary rotary = rotary_of(call, index);
-  const at::Tensor weight = item(call.head_norm_weights, index);
-  if (!rotary.cos.defined() && !weight.defined()) return;
-  const at::Tensor heads =
-      result.unflatten(-1, {result.size(-1) / *call.head_size, *call.head_size});
-  if (weight.defined()) {
-    NormCall{.input = heads,
-             .weight = weight,
-             .eps = call.eps,
-             .normalized_shape = NormCall::Shape{*call.head_size},
-             .centered = false,
-             .weight_offset = call.weight_offset,
-             .out = heads}
-        .run();
-  }
-  if (!rotary.cos.defined()) return;
-  Rotary{rotary.cos.unsqueeze(-2), rotary.sin.unsqueeze(-2), rotary.interleaved}.turn(heads);
-}
-
 at::Tensor new_result(const at::Tensor& input, const at::Tensor& weight, at::ScalarType dtype) {
   NormCall::Shape shape(input.sym_sizes());
   shape.back() = weight.sym_size(0);
   return new_output(shape, dtype, input);
-}
-
-// Through float32, a block of rows at a time.
-at::Tensor linear_in_panels(const at::Tensor& rows, const LinearLayer& layer) {
-  constexpr int64_t kBlockBytes = 16 << 20;
-  const at::Tensor result = new_result(rows, layer.weight, rows.scalar_type());
-  const int64_t most = std::max<int64_t>(kBlockBytes / (4 * (result.size(1) + rows.size(1))), 128);
-  const int64_t step = ceil_div(rows.size(0), ceil_div(rows.size(0), most));
-  for (int64_t first = 0; first < rows.size(0); first += step) {
-    const at::Tensor some = rows.slice(0, first, first + step);
-    const at::Tensor sums = new_result(some, layer.weight, at::kFloat);
-    multiply_on_cpu(sums, some, layer.weight.t());
-    result.slice(0, first, first + step).copy_(layer.bias.defined() ? sums.add_(layer.bias) : sums);
-  }
-  return result;
 }
 
 // A GEMM alone, whose result is the caller's to change.
@@ -145,7 +84,7 @@ at::Tensor bare_linear(const at::Tensor& input, const LinearLayer& layer) {
   const at::Tensor rows = input.unsqueeze(0).flatten(0, -2);
   const int64_t work = rows.numel() * layer.weight.size(0);
   if (rows.is_cpu() && rows.element_size() == 2 && outruns_aten_in_halves(work))
-    return linear_in_panels(rows, layer).view(shape);
+    return linear_on_cpu(rows, layer.weight, layer.bias).view(shape);
   return at::linear(rows, layer.weight, layer.bias).contiguous().view(shape);
 }
 
@@ -200,7 +139,7 @@ Tensors NormLinearCall::run() const {
   Layers layers;
   c10::SmallVector<NormCall::Shape, Linear::kMaxLayers> shapes;
   for (size_t i = 0; i < weights.size(); ++i) {
-    layers.push_back({weights[i], item(biases, i)});
+    layers.push_back({weights[i], item_of(biases, i)});
     shapes.push_back(check_layer(input, layers.back(), checks));
     check_heads(*this, i, shapes.back(), checks);
   }

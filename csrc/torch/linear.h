@@ -13,6 +13,11 @@
 
 namespace fused_norm {
 
+// The item for weight number `index`, of a list that may be empty.
+inline at::Tensor item_of(const std::vector<at::Tensor>& list, size_t index) {
+  return list.empty() ? at::Tensor() : list[index];
+}
+
 // rms_norm_linear, layer_norm_linear and, without a norm, linear.
 struct NormLinearCall {
   at::Tensor input;

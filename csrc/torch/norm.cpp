@@ -155,12 +155,11 @@ NormCall with_rounded_scalars(const NormCall& call) {
   return rounded;
 }
 
+// Everything but a quantisation that needs a launch of its own.
 void normalize(const NormCall& call, const Outputs& outputs) {
-  if (is_scalar(call.skip) || is_scalar(call.input_bias) || is_scalar(call.input_scale)) {
-    normalize(with_rounded_scalars(call), outputs);
-  } else {
-    call.normalized_rank() > 1 ? launch_flattened(call, outputs) : launch(call, outputs);
-  }
+  if (is_scalar(call.skip) || is_scalar(call.input_bias) || is_scalar(call.input_scale))
+    return normalize(with_rounded_scalars(call), outputs);
+  call.normalized_rank() > 1 ? launch_flattened(call, outputs) : launch(call, outputs);
   if (call.rotary.cos.defined()) call.rotary.turn(outputs.result);
 }
 
