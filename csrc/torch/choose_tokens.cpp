@@ -79,7 +79,7 @@ Choices choose_at_random(const HeadCall& call, const Tokens& tokens, const at::T
 template <class Choose>
 void choose_in_blocks(const Tokens& tokens, bool partial, const Tensors& outputs, Choose choose) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const int64_t step = ceil_div(tokens.size(), ceil_div(tokens.size(), kTokensPerBlock));
+  const int64_t step = even_piece(tokens.size(), kTokensPerBlock);
   for (int64_t first = 0; first < tokens.size(); first += step) {
     const Tokens some = tokens.narrow(first, std::min(step, tokens.size() - first));
     Choices choices;

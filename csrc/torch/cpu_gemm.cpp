@@ -201,7 +201,7 @@ at::Tensor linear_on_cpu(const at::Tensor& rows, const at::Tensor& weight, const
   constexpr int64_t kBlockBytes = 16 << 20;
   const at::Tensor result = new_output({rows.size(0), weight.size(0)}, rows.scalar_type(), rows);
   const int64_t most = std::max<int64_t>(kBlockBytes / (4 * (result.size(1) + rows.size(1))), 128);
-  const int64_t step = ceil_div(rows.size(0), ceil_div(rows.size(0), most));
+  const int64_t step = even_piece(rows.size(0), most);
   for (int64_t first = 0; first < rows.size(0); first += step) {
     const at::Tensor some = rows.slice(0, first, first + step);
     const at::Tensor sums = new_output({some.size(0), weight.size(0)}, at::kFloat, rows);

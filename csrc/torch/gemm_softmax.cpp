@@ -100,7 +100,7 @@ class WorkspaceRun {
 
     // Even pieces, in whole tiles of rows where that leaves any.
     const int64_t tile = !batched && step > 128 ? 128 : 1;
-    step = ceil_div(ceil_div(shape[dim], ceil_div(shape[dim], step / tile * tile)), tile) * tile;
+    step = ceil_div(even_piece(shape[dim], step / tile * tile), tile) * tile;
     GemmOperands whole = job;
     expand(whole);
     for (int64_t first = 0; first < shape[dim]; first += step) {

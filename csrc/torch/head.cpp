@@ -210,7 +210,7 @@ void reduce_logits(const HeadCall& call, const Tokens& tokens, LogProbMerge merg
   const int64_t per_row = (padded + copied) * c10::elementSize(logits_dtype(job));
   const int64_t most =
       fused ? kFusedRows : std::max(kTokensPerBlock, plan.workspace_bytes / per_row);
-  const int64_t step = ceil_div(tokens.size(), ceil_div(tokens.size(), most));
+  const int64_t step = even_piece(tokens.size(), most);
   for (int64_t first = 0; first < tokens.size(); first += step) {
     const Tokens some = tokens.narrow(first, std::min(step, tokens.size() - first));
     job.a = some.rows;
