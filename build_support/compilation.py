@@ -18,7 +18,7 @@ import ninja
 from build_support import toolchain
 
 SOURCES = Path("csrc").resolve()
-CUDA_FOLDERS = {"cuda", "sm90"}
+CUDA_FOLDERS = {"cuda", "sm90", "decode"}
 X86_FLAGS = {
     "AVX2": ["-mavx2", "-mfma", "-mf16c"],
     "AVX512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma", "-mf16c"],

@@ -156,7 +156,7 @@ def _norm_linear(call: Arguments) -> list[Tensor]:
 
 
 def _linear_skip(
-    input: Tensor, weight: Tensor, skip: Tensor, bias: Tensor | None = None
+    input: Tensor, weight: Tensor, skip: Tensor, bias: Tensor | None = None, *_: Any
 ) -> list[Tensor]:
     return [F.linear(input, weight, bias) + skip]
 

@@ -44,20 +44,22 @@ struct Linear {
   AlignedRows input;
   AlignedRows skip;  // for a single layer; may be null
 
-  // The GEMM's n: the layers side by side in whole boxes.
+  // The GEMM's n: the layers side by side in whole boxes, or in narrower groups.
+  template <int kWidth = kBox>
   int columns() const {
     int sum = 0;
-    for (int i = 0; i < layers; ++i) sum += ceil_div(layer[i].n, kBox) * kBox;
+    for (int i = 0; i < layers; ++i) sum += ceil_div(layer[i].n, kWidth) * kWidth;
     return sum;
   }
 
   // A gate's boxes alternate with those that it multiplies, so one thread holds both factors.
+  template <int kWidth = kBox>
   FN_HOST_DEVICE Place place(int column) const {
-    if (gated) return {column / kBox % 2, column / (2 * kBox) * kBox};
+    if (gated) return {column / kWidth % 2, column / (2 * kWidth) * kWidth};
     int index = 0;
 #pragma unroll
     for (int i = 0; i < kMaxLayers - 1; ++i) {
-      const int width = ceil_div(layer[i].n, kBox) * kBox;
+      const int width = ceil_div(layer[i].n, kWidth) * kWidth;
       if (index != i || i + 1 == layers || column < width) continue;
       column -= width;
       ++index;

@@ -11,6 +11,7 @@
 #include "torch/attention_heads.h"
 #include "torch/checks.h"
 #include "torch/cpu_gemm.h"
+#include "torch/linear_decode.h"
 #include "torch/linear_fused.h"
 #include "torch/norm.h"
 
@@ -153,10 +154,14 @@ Tensors NormLinearCall::run() const {
       results.push_back(new_output(shapes[i], input.scalar_type(), input));
     return results;
   }
-  const at::Tensor rows = normalized_input(*this);
+  const bool decodes = suits_decode(input, layers);
+  const NormPrologue prologue = decodes ? norm_prologue(*this) : NormPrologue{};
+  const at::Tensor rows = prologue.present ? input : normalized_input(*this);
   for (size_t first = 0; first < layers.size(); first += Linear::kMaxLayers) {
     const size_t count = std::min<size_t>(Linear::kMaxLayers, layers.size() - first);
-    run_layers({rows, std::span(layers.data() + first, count), function, gated}, results);
+    const FusedLinear some{rows, std::span(layers.data() + first, count), function, gated};
+    decodes ? results.append(run_decode(some, prologue, constant_weights))
+            : run_layers(some, results);
   }
   for (size_t i = 0; i < results.size(); ++i) finish_heads(*this, i, results[i]);
   return results;
@@ -178,8 +183,9 @@ Tensors LinearSkipCall::run() const {
       std::ranges::any_of(shape, [](const c10::SymInt& size) { return size == 0; }))
     return {new_output(shape, dtype, input)};
 
-  Tensors outputs;
   const FusedLinear fused{.input = input, .layers = layers, .skip = skip};
+  if (suits_decode(input, layers)) return run_decode(fused, {}, constant_weights);
+  Tensors outputs;
   with_fitting_clusters([&] {
     if (const GemmPlan plan = fused.plan(); plan.kind == GemmKind::kLinear) {
       fused.run(plan, outputs = {new_output(shape, dtype, input)});

@@ -36,6 +36,7 @@ struct NormLinearCall {
   bool gated = false;
   std::optional<int64_t> head_size;
   bool interleaved = false;
+  bool constant_weights = false;  // for the compiler's rewrites; see Decode
 
   static void for_each_argument(auto& call, auto&& visit) {
     visit({"input", Need::kPresent}, call.input);
@@ -53,6 +54,7 @@ struct NormLinearCall {
     visit({"gated"}, call.gated);
     visit({"head_size"}, call.head_size);
     visit({.name = "interleaved", .label = "rotary.interleaved"}, call.interleaved);
+    visit({"constant_weights"}, call.constant_weights);
   }
 
   const char* name() const {
@@ -69,12 +71,14 @@ struct LinearSkipCall {
   at::Tensor weight;
   at::Tensor skip;
   at::Tensor bias;
+  bool constant_weights = false;
 
   static void for_each_argument(auto& call, auto&& visit) {
     visit({"input", Need::kPresent}, call.input);
     visit({"weight", Need::kPresent}, call.weight);
     visit({"skip", Need::kPresent}, call.skip);
     visit({"bias"}, call.bias);
+    visit({"constant_weights"}, call.constant_weights);
   }
 
   static const char* name() { return "linear_skip"; }

@@ -8,16 +8,17 @@
 #include "torch/execute.h"
 
 namespace fused_norm {
-namespace {
 
-double epsilon(const NormCall& call) {
+Constant epsilon(std::optional<double> given, at::ScalarType dtype) {
   // F.rms_norm's default is the epsilon of the type that it computes in.
-  if (!call.eps) {
-    return call.sum_dtype() == at::kDouble ? std::numeric_limits<double>::epsilon()
-                                           : std::numeric_limits<float>::epsilon();
-  }
-  return *call.eps;
+  Constant eps(given.value_or(dtype == at::kDouble ? std::numeric_limits<double>::epsilon()
+                                                   : std::numeric_limits<float>::epsilon()));
+  // However small, a positive eps keeps a row of zeros from becoming NaN.
+  if (eps.wide > 0) eps.narrow = std::max(eps.narrow, std::numeric_limits<float>::denorm_min());
+  return eps;
 }
+
+namespace {
 
 struct Outputs {
   at::Tensor result;
@@ -75,10 +76,7 @@ void launch(const NormCall& call, const Outputs& outputs) {
   const std::span<const int64_t> shape = operands[Op::kInput].sizes;
 
   Op op;
-  op.eps = Constant(epsilon(call));
-  // However small, a positive eps keeps a row of zeros from becoming NaN.
-  if (op.eps.wide > 0)
-    op.eps.narrow = std::max(op.eps.narrow, std::numeric_limits<float>::denorm_min());
+  op.eps = epsilon(call.eps, call.sum_dtype());
   op.inverse_width = Constant(1 / static_cast<double>(shape.back()));
   // PyTorch multiplies anything but a float64 tensor by a float32 scalar.
   const bool wide_skip = operands[Op::kSkip].dtype == DType::kFloat64;

@@ -112,4 +112,7 @@ struct NormCall {
   Tensors run() const;
 };
 
+// What the kernels add to the variance of rows of this dtype.
+Constant epsilon(std::optional<double> given, at::ScalarType dtype);
+
 }  // namespace fused_norm

@@ -309,8 +309,8 @@ GemmPlan plan_gemm(const GemmProblem& problem, const DeviceFacts& device,
 }
 
 std::string to_string(const GemmPlan& plan) {
-  constexpr std::array kKindNames{"workspace", "single_pass", "recompute",
-                                  "reduce",    "rescale",     "linear"};
+  constexpr std::array kKindNames{"workspace", "single_pass", "recompute", "reduce",
+                                  "rescale",   "linear",      "decode"};
   const char* kind = kKindNames.at(std::to_underlying(plan.kind));
   if (plan.kind == GemmKind::kWorkspace) return kind;
   return std::format("{} tile={}x{} stages={} buffers={} cluster={}x{} slices={}", kind,

@@ -33,6 +33,7 @@ enum class GemmKind : uint8_t {
   kReduce,      // statistics alone, for linear_log_prob
   kRescale,  // the result first holds values relative to partial maxima, and a second pass follows
   kLinear,   // no softmax; see Linear
+  kDecode,   // the same for a few rows; see DecodePlan
 };
 
 struct GemmProblem {

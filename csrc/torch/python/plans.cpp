@@ -5,6 +5,7 @@
 #include "torch/cpu_gemm.h"
 #include "torch/execute.h"
 #include "torch/gemm.h"
+#include "torch/linear_decode.h"
 #include "torch/linear_fused.h"
 
 #ifdef FN_WITH_CUDA
@@ -71,7 +72,8 @@ void bind_gemm_plans(py::module_& module) {
       .value("recompute", GemmKind::kRecompute)
       .value("reduce", GemmKind::kReduce)
       .value("rescale", GemmKind::kRescale)
-      .value("linear", GemmKind::kLinear);
+      .value("linear", GemmKind::kLinear)
+      .value("decode", GemmKind::kDecode);
   py::class_<GemmPlan>(module, "GemmPlan")
       .def_readonly("kind", &GemmPlan::kind)
       .def_property_readonly("cluster", &GemmPlan::cluster)
@@ -108,6 +110,9 @@ void bind_gemm_plans(py::module_& module) {
                problem.compiled = true;
                return plan_linear(problem, facts, {}).kind == GemmKind::kLinear;
              });
+  module.def("decodes", [](int device) {
+    return runs_decode_kernels(c10::Device(at::kCUDA, static_cast<c10::DeviceIndex>(device)));
+  });
   module.def("outruns_aten_in_halves", &outruns_aten_in_halves);
   module.def("request_gemm_plan",
              [](const GemmRequest& request) { plan_control().gemm_request = request; });
