@@ -15,7 +15,7 @@ from fused_norm._operators import (
     Arguments,
     NormArguments,
     NormLinearArguments,
-    norm_before,
+    norm_of,
     normalized_rank,
 )
 
@@ -152,13 +152,16 @@ def _linear_sample(call: Arguments) -> list[Tensor]:
 
 
 def _norm_linear(call: Arguments) -> list[Tensor]:
-    return _arithmetic.linears(_norm(norm_before(call))[0] if call.norm else call.input, call)
+    return _arithmetic.linears(
+        _norm(norm_of(call.input, call))[0] if call.norm else call.input, call
+    )
 
 
-def _linear_skip(
-    input: Tensor, weight: Tensor, skip: Tensor, bias: Tensor | None = None, *_: Any
-) -> list[Tensor]:
-    return [F.linear(input, weight, bias) + skip]
+def _linear_skip(call: Arguments) -> list[Tensor]:
+    total = F.linear(call.input, call.weight, call.bias) + call.skip
+    if call.norm is None:
+        return [total]
+    return _norm(norm_of(total, call)) + ([total] if call.return_sum else [])
 
 
 SPELLINGS: dict[str, Callable[..., Any]] = {
@@ -172,7 +175,7 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "linear_top_k": lambda *args: _linear_top_k(_operators.TopKArguments(*args)),
     "linear_sample": lambda *args: _linear_sample(_operators.SampleArguments(*args)),
     "norm_linear": lambda *args: _norm_linear(NormLinearArguments(*args)),
-    "linear_skip": _linear_skip,
+    "linear_skip": lambda *args: _linear_skip(_operators.LinearSkipArguments(*args)),
 }
 
 

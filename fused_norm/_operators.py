@@ -35,6 +35,7 @@ Arguments = Any
 
 NormArguments = _named_tuple("NormArguments", "norm")  # which the other norm operators share
 NormLinearArguments = _named_tuple("NormLinearArguments", "norm_linear")
+LinearSkipArguments = _named_tuple("LinearSkipArguments", "linear_skip")
 SoftmaxArguments = _named_tuple("SoftmaxArguments", "softmax")
 GemmSoftmaxArguments = _named_tuple("GemmSoftmaxArguments", "gemm_softmax")
 LogProbArguments = _named_tuple("LogProbArguments", "linear_log_prob")
@@ -46,11 +47,12 @@ DRAWS, RANDOM_BITS = 4, 53
 LEAST_TEMPERATURE = 2.0**-60  # a lower one is greedy
 
 
-def norm_before(call: Arguments) -> Arguments:
-    """The norm of a call of norm + linear."""
-    centered, width = call.norm == "layer", [call.input.shape[-1]]
-    given = call.input, None, call.norm_weight, call.norm_bias, call.eps, width, centered
-    return NormArguments(*given, weight_offset=call.weight_offset)
+def norm_of(rows: Tensor, call: Arguments) -> Arguments:
+    """The norm of a call of norm + linear, or of linear + add + norm."""
+    centered, width = call.norm == "layer", [rows.shape[-1]]
+    given = rows, None, call.norm_weight, call.norm_bias, call.eps, width, centered
+    rounds = getattr(call, "round_before_weight", False)
+    return NormArguments(*given, weight_offset=call.weight_offset, round_before_weight=rounds)
 
 
 def function_name(in_place: bool, call: Arguments) -> str:

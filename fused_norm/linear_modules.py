@@ -9,9 +9,14 @@ from torch import Tensor, nn
 from fused_norm import linears
 from fused_norm.modules import Device
 
+_KINDS = {nn.RMSNorm: "rms", nn.LayerNorm: "layer"}
+
 
 class _NormLinear(nn.Module):
-    """Its parameters are those of stock `norm`, `linears` and `head_norms`, which never run."""
+    """Its parameters are those of stock `norm`, `linears` and `head_norms`, which never run.
+
+    An input that is `normalized` has been through `norm` already, as in `LinearSkip`.
+    """
 
     def __init__(
         self,
@@ -83,7 +88,11 @@ class RMSNormLinear(_NormLinear):
         norm = nn.RMSNorm(in_features, eps, device=device, dtype=dtype)
         super().__init__(norm, out_features, bias, activation, gated, head_size, qk_norm)
 
-    def forward(self, input: Tensor, *, rotary: linears.Rotaries = None) -> Any:
+    def forward(
+        self, input: Tensor, *, rotary: linears.Rotaries = None, normalized: bool = False
+    ) -> Any:
+        if normalized:
+            return linears.linear(input, **self._arguments(rotary))
         return linears.rms_norm_linear(input, self.norm.weight, **self._arguments(rotary))
 
 
@@ -107,13 +116,36 @@ class LayerNormLinear(_NormLinear):
         norm = nn.LayerNorm(in_features, eps, device=device, dtype=dtype)
         super().__init__(norm, out_features, bias, activation, gated, head_size, qk_norm)
 
-    def forward(self, input: Tensor, *, rotary: linears.Rotaries = None) -> Any:
+    def forward(
+        self, input: Tensor, *, rotary: linears.Rotaries = None, normalized: bool = False
+    ) -> Any:
+        if normalized:
+            return linears.linear(input, **self._arguments(rotary))
         norm: Any = self.norm
         return linears.layer_norm_linear(input, norm.weight, norm.bias, **self._arguments(rotary))
 
 
 class LinearSkip(nn.Linear):
-    """An `nn.Linear` whose `forward(input, skip)` is `linear_skip`."""
+    """An `nn.Linear` whose `forward(input, skip)` is `linear_skip`.
 
-    def forward(self, input: Tensor, skip: Tensor) -> Tensor:  # type: ignore[override]
-        return linears.linear_skip(input, self.weight, skip, self.bias)
+    `norm` is a stock norm over the last dimension, which lends its parameters and does not run.
+    """
+
+    def forward(  # type: ignore[override]
+        self,
+        input: Tensor,
+        skip: Tensor,
+        *,
+        norm: nn.RMSNorm | nn.LayerNorm | None = None,
+        return_sum: bool = False,
+    ) -> Any:
+        options: dict[str, Any] = {"return_sum": return_sum}
+        if norm is not None:
+            if type(norm) not in _KINDS or tuple(norm.normalized_shape) != (self.out_features,):
+                raise RuntimeError(
+                    f"{type(self).__name__}: norm is {norm!r}; it must be an nn.RMSNorm or an "
+                    f"nn.LayerNorm of out_features, {self.out_features}"
+                )
+            options["norm"], options["eps"] = _KINDS[type(norm)], norm.eps
+            options["norm_weight"], options["norm_bias"] = norm.weight, getattr(norm, "bias", None)
+        return linears.linear_skip(input, self.weight, skip, self.bias, **options)

@@ -68,20 +68,43 @@ def linear(
     gated: bool = False,
     rotary: Rotaries = None,
     head_size: int | None = None,
+    head_norm_weight: ForEachWeight = None,
+    eps: float | None = None,
+    weight_offset: float = 0.0,
 ) -> Any:
     """`activation(input @ weight.T + bias)`. A tuple of weights gives a tuple of results.
 
     With `gated`, the weights are (gate, up), and the one result is activation(gate) × up.
     `rotary` turns each head of `head_size` columns; of (query, key, value), only the first two.
+    `eps` and `weight_offset` are for the heads' norms; see `rms_norm_linear`.
     """
-    no_norm = None, None, None, None, 0.0
-    return _norm_linear(input, weight, bias, no_norm, activation, gated, (rotary, head_size, None))
+    no_norm = None, None, None, eps, weight_offset
+    heads = rotary, head_size, head_norm_weight
+    return _norm_linear(input, weight, bias, no_norm, activation, gated, heads)
 
 
-def linear_skip(input: Tensor, weight: Tensor, skip: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`input @ weight.T + bias + skip`."""
-    result: Tensor = functional("linear_skip", input, weight, skip, bias)
-    return result
+def linear_skip(
+    input: Tensor,
+    weight: Tensor,
+    skip: Tensor,
+    bias: Tensor | None = None,
+    *,
+    norm: str | None = None,
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
+    eps: float | None = None,
+    weight_offset: float = 0.0,
+    round_before_weight: bool = False,
+    return_sum: bool = False,
+) -> Any:
+    """`input @ weight.T + bias + skip` or, with `norm` ("rms" or "layer"), the norm of that sum.
+
+    With `return_sum` too, it gives (norm, sum). The norm is then ready for the next `linear`.
+    """
+    eps = 1e-5 if eps is None and norm == "layer" else eps
+    options = norm, norm_weight, norm_bias, eps, weight_offset, round_before_weight, return_sum
+    constant_weights = False
+    return functional("linear_skip", input, weight, skip, bias, constant_weights, *options)
 
 
 def _norm_linear(

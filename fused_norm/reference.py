@@ -12,7 +12,7 @@ from torch import Tensor
 from fused_norm import _arithmetic
 from fused_norm._arithmetic import code_range as code_range
 from fused_norm._dispatch import Rotary
-from fused_norm._operators import NormArguments, NormLinearArguments, TopKArguments, norm_before
+from fused_norm._operators import NormArguments, NormLinearArguments, TopKArguments, norm_of
 
 # float32 round-off at the row's scale, in units of float32's epsilon.
 ROUND_OFF = 8
@@ -300,7 +300,9 @@ def norm_linear(
     """`options` are the operator's: `norm` ("rms", "layer" or None), and so on."""
     no_heads: dict[str, Any] = dict.fromkeys(["cos", "sin", "head_norm_weights"], ())
     call = NormLinearArguments(input, weights, biases, **no_heads | options)
-    x = _arithmetic.norm(norm_before(call), torch.float64).result if call.norm else input.double()
+    x = input.double()
+    if call.norm:
+        x = _arithmetic.norm(norm_of(input, call), torch.float64).result
     inputs = x, x.to(input.dtype), x.to(input.dtype).double()
     return [*map(ExpectedRows, *(_arithmetic.linears(rows, call) for rows in inputs))]
 
@@ -308,4 +310,5 @@ def norm_linear(
 def linear_skip(
     input: Tensor, weight: Tensor, skip: Tensor, bias: Tensor | None = None
 ) -> ExpectedRows:
+    """The sum. Its norm is held to what `norm` expects for the sum as that was rounded."""
     return ExpectedRows(*(each + skip for each in norm_linear(input, [weight], [bias])[0]))

@@ -70,6 +70,17 @@ def check_skip(x, weight, skip, bias=None):
     return total
 
 
+def check_norm_of_sum(kind, x, weight, skip, bias=None, norm_weight=None, norm_bias=None, **rest):
+    given = {"norm": kind, "norm_weight": norm_weight, "norm_bias": norm_bias} | rest
+    result, total = fused_norm.linear_skip(x, weight, skip, bias, return_sum=True, **given)
+    assert_within_contract(total, reference.linear_skip(x, weight, skip, bias))
+    expected = reference.norm(total, None, norm_weight, norm_bias, centered=kind == "layer", **rest)
+    assert result.dtype == total.dtype == torch.result_type(x, skip)
+    assert_within_contract(result, expected.result)
+    assert_same_bits(fused_norm.linear_skip(x, weight, skip, bias, **given), result)
+    return result
+
+
 @every_plan
 @halves
 def test_linear_skip(device, dtype, plan):
@@ -106,6 +117,69 @@ def test_norms(device, dtype, plan, kind):
 
 
 @every_plan
+@halves
+def test_the_norm_of_a_sum(device, dtype, plan, kind):
+    for m, k, n in SHAPES:
+        x, skip, (weight,), (bias,) = layers(m, k, [n], dtype, device)
+        parameters = torch.randn(2, n).to(x)
+        with forced_gemm_plan(device, **plan):
+            check_norm_of_sum(kind, x, weight, skip)
+            check_norm_of_sum(kind, x, weight, skip + 30, bias, *parameters, eps=0.1)
+            options = {"weight_offset": 1.0, "round_before_weight": True}
+            check_norm_of_sum(kind, x, weight, skip, None, parameters[0], **options)
+            check_norm_of_sum(kind, x, weight, skip, None, *parameters.float())
+
+
+def test_the_norm_of_any_sum(device, dtype, kind):
+    for m, k, n in [(5, 16, 24), (70, 16, 21), (0, 8, 8), (3, 0, 8)]:
+        x, skip, (weight,), (bias,) = layers(m, k, [n], dtype, device)
+        for each in (skip, skip.float(), bias, bias[0].double()):
+            check_norm_of_sum(kind, x, weight, each, bias, bias)
+
+
+@every_plan
+@pytest.mark.parametrize("eps", [0.0, 1e-5])
+def test_the_norm_of_a_hard_sum(device, plan, kind, eps):
+    values = torch.randn(600, device=device)
+    steps = (torch.arange(600, device=device) // 256).float()
+    rows = [values * size for size in (0, 1e-38, 1e-25, 1, 1e25, 5e37)]
+    rows += [values * 0 + 3e30, values + 200, (steps - 1) * 3e38, values * 1e-25 ** (steps - 1)]
+    rows += [(values > 2.5) * 2.0**-7 + 1, values * torch.nan]
+    skip = torch.stack(rows).bfloat16()
+    x, weight = skip.new_zeros(len(rows), 8), skip.new_zeros(600, 8)
+    with forced_gemm_plan(device, **plan):
+        check_norm_of_sum(kind, x, weight, skip, eps=eps)
+
+
+@every_plan
+@pytest.mark.parametrize(("k", "n"), [(64, 1000), (1024, 768), (320, 4096), (64, 8192)])
+def test_the_norm_of_many_rows(cuda, plan, k, n):
+    x, skip, (weight,), (bias,) = layers(12_000_000 // n, k, [n], bf16, cuda)
+    with forced_gemm_plan(cuda, **plan):
+        check_norm_of_sum("layer", x, weight, skip, bias, bias, bias)
+        check_norm_of_sum("rms", x, weight, skip, None, bias)
+
+
+def test_norms_of_sums_on_streams_and_in_graphs(cuda):
+    x, skip, (weight,), _ = layers(3000, 256, [4096], bf16, cuda)
+    graph, streams = torch.cuda.CUDAGraph(), [torch.cuda.Stream(priority=-i) for i in range(4)]
+    with forced_gemm_plan(cuda, kind="linear"):
+        with torch.cuda.graph(graph):
+            captured = fused_norm.linear_skip(x, weight, skip, norm="rms")
+        graph.replay()
+        skip.mul_(3)
+        graph.replay()
+        torch.cuda.synchronize()
+        results = []
+        for stream in streams * 10:
+            with torch.cuda.stream(stream):
+                results.append(fused_norm.linear_skip(x, weight, skip, norm="rms"))
+    torch.cuda.synchronize()
+    for result in results:
+        assert_same_bits(result, captured)
+
+
+@every_plan
 def test_blocks_that_take_many_tiles(cuda, plan):
     x, skip, (weight,), (bias,) = layers(5000, 320, [2304], bf16, cuda)
     _, _, weights, _ = layers(1, 2304, [1000, 1000], bf16, cuda)
@@ -113,6 +187,8 @@ def test_blocks_that_take_many_tiles(cuda, plan):
         total = check_skip(x, weight, skip, bias)
         for norm in ("rms", "layer"):
             check(norm, total, weights, None, bias, activation="silu", gated=True)
+        check(None, x, [weight, weight[:72]], [bias, bias[:72]], activation="gelu")
+        check(None, total, weights * 2, [bias[:1000]] * 4)
 
 
 @every_plan
@@ -282,6 +358,18 @@ def test_bad_skips_and_types():
     x, weight = torch.ones(2, 8), torch.ones(4, 8)
     with refused("linear_skip", "skip has shape [2, 8]"):
         fused_norm.linear_skip(x, weight, x)
+    for message, options in {
+        "norm is 'group'; it must be 'rms' or 'layer'": {"norm": "group"},
+        "norm is 'None'": {"norm_weight": weight[:, 0]},
+        "norm is None; eps, round_before_weight and return_sum need": {"return_sum": True},
+        "norm_bias has shape [8]": {"norm": "layer", "norm_bias": x[0]},
+        "eps is -1": {"norm": "rms", "eps": -1.0},
+        "weight_offset is 1": {"norm": "rms", "weight_offset": 1.0},
+    }.items():
+        with refused("linear_skip", message):
+            fused_norm.linear_skip(x, weight, x[:, :4], **options)
+    with refused("LinearSkip", "norm is RMSNorm((8,)"):
+        fused_norm.LinearSkip(8, 4)(x, x[:, :4], norm=torch.nn.RMSNorm(8))
     with refused("linear", "weight is of type int", TypeError):
         fused_norm.linear(x, (weight, 3))
     with pytest.raises(RuntimeError, match="take no nested tensor"):
@@ -302,13 +390,16 @@ class Block(torch.nn.Module):
         self.heads = fused_norm.LayerNormLinear(64, (8, 16))
 
     def forward(self, x):
-        total = self.out(x, x)
-        return self.up(total), *self.heads(total)
+        normalized, total = self.out(x, x, norm=self.up.norm, return_sum=True)
+        post_norm = self.out(x, x, norm=self.heads.norm)
+        handed = self.up(normalized, normalized=True), *self.heads(post_norm, normalized=True)
+        return self.up(self.out(x, x)), *self.heads(total), *handed
 
     def stock(self, x):
         total = F.linear(x, self.out.weight, self.out.bias) + x
         gate, up = (layer(self.up.norm(total)) for layer in self.up.linears)
-        return F.silu(gate) * up, *(layer(self.heads.norm(total)) for layer in self.heads.linears)
+        heads = (layer(self.heads.norm(total)) for layer in self.heads.linears)
+        return (F.silu(gate) * up, *heads) * 2
 
 
 @torch.no_grad()

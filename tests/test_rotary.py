@@ -19,15 +19,17 @@ from support import (
     check,
     check_codes,
     draw_tensor,
+    forced_gemm_plan,
     operands,
     randomised,
     refused,
     run,
 )
+from test_linear import every_plan, halves, layers
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import fused_norm
-from fused_norm import Quantize, Rotary, reference
+from fused_norm import Quantize, Rotary, _arithmetic, reference
 
 pairings = pytest.mark.parametrize("interleaved", [False, True], ids=["halves", "interleaved"])
 
@@ -198,6 +200,96 @@ def test_a_rotary_for_each_weight(device, dtype, interleaved):
     for result, wanted in zip(results, expected, strict=True):
         assert_within_contract(result, wanted)
     assert fused_norm.linear(x[:0], weights, rotary=rotaries, head_size=16)[1].shape == (0, 9, 32)
+
+
+def check_heads(x, weights, biases, rotaries, head_weights, size, **options):
+    """The heads have the bits that the row kernels give for the same GEMM's results."""
+    results = fused_norm.linear(
+        x,
+        weights,
+        biases,
+        rotary=rotaries,
+        head_size=size,
+        head_norm_weight=head_weights,
+        **options,
+    )
+    plain = fused_norm.linear(x, weights, biases)
+    for result, given_, rotary, weight in zip(results, plain, rotaries, head_weights, strict=True):
+        heads = given_.unflatten(-1, (-1, size))
+        if weight is not None:
+            heads = check("rms", heads, weight=weight, **options)
+        if rotary is not None:
+            cos, sin = (table.unsqueeze(-2) for table in rotary[:2])
+            heads = _arithmetic.turn(heads.float(), cos, sin, rotary.interleaved).to(x.dtype)
+        assert_same_bits(result, heads.flatten(-2))
+
+
+@every_plan
+@halves
+@pairings
+@pytest.mark.parametrize(("size", "turned"), [(16, 16), (64, 64), (128, 128), (256, 64), (80, 32)])
+def test_heads_in_every_kernel(device, plan, dtype, interleaved, size, turned):
+    x, _, weights, biases = layers(150, 72, [5 * size, size, size], dtype, device)
+    x, (q_norm, k_norm) = x.view(2, 75, 72), torch.randn(2, size).to(x)
+    positions = torch.randint(5000, (2, 75), device=device)
+    shared, own = (
+        tables(positions[0], turned, interleaved, dtype),
+        tables(positions, turned, interleaved),
+    )
+    with forced_gemm_plan(device, **plan):
+        check_heads(x, weights, None, [shared, shared, None], [q_norm, k_norm, None], size)
+        check_heads(x, weights, biases, [own, None, own], [None] * 3, size)
+        options = {"eps": 0.1, "weight_offset": 1.0}
+        check_heads(x, weights[1:], None, [None, own], [q_norm.float(), None], size, **options)
+        check_heads(
+            x, weights[:1], None, [tables(positions, size * 3 // 4, interleaved)], [None], size
+        )
+
+
+@every_plan
+def test_tables_and_weights_in_any_layout(device, plan):
+    x, _, weights, _ = layers(72, 64, [128, 64], torch.bfloat16, device)
+    x, table = x.view(2, 3, 4, 3, 64), torch.randn(2, 3, 4, 3, 130, device=device)
+    with forced_gemm_plan(device, **plan):
+        for cos, sin in [
+            (table[..., 1:33], table.half()[..., 64:128:2]),
+            (table[:, :1, :, :1, :32].clone(), table[:, :1, :, :1, :32].bfloat16()),
+            (table[0, 0, 0, 0, :16], table[0, 0, 0, 0, :1].expand(16)),
+        ]:
+            weight = table.bfloat16()[0, 0, 0, 0, 1:65]
+            check_heads(x, weights, None, [Rotary(cos, sin)] * 2, [weight, weight.half()], 64)
+
+
+@every_plan
+def test_hard_heads(device, plan):
+    sizes = torch.tensor([0, 1e-30, 1, 1e30, torch.nan], device=device).repeat(20)
+    x, _, weights, _ = layers(100, 64, [128, 128], torch.bfloat16, device)
+    x, rotary = x * sizes[:, None].to(x), tables(torch.arange(100, device=device), 128)
+    with forced_gemm_plan(device, **plan):
+        check_heads(x, weights, None, [rotary, None], [weights[0][:, 0], None], 128, eps=0.0)
+
+
+@every_plan
+@pytest.mark.parametrize("k", [64, 1024])
+def test_heads_of_many_tokens(cuda, plan, k):
+    x, _, weights, biases = layers(4500, k, [2048, 384, 384], torch.bfloat16, cuda)
+    rotary = tables(torch.arange(1500, device=cuda), 128, dtype=x.dtype)
+    with forced_gemm_plan(cuda, **plan):
+        norms = [biases[0][:128], biases[1][:128], None]
+        check_heads(x.view(3, 1500, k), weights, biases, [rotary, rotary, None], norms, 128)
+
+
+@halves
+@pairings
+@pytest.mark.parametrize(("size", "turned"), [(16, 16), (64, 32), (128, 128), (256, 64)])
+def test_a_norm_of_heads(device, dtype, interleaved, size, turned):
+    x, _, weight = operands((2, 37, 3, size), dtype, device, "rms").values()
+    x[0, 0] *= 1e25 if dtype == torch.bfloat16 else 0
+    rotary = tables(torch.arange(37, device=device)[:, None], turned, interleaved, dtype)
+    check("rms", x, rotary=rotary)
+    check("rms", x, weight=weight.float(), weight_offset=1.0, rotary=rotary)
+    by_head = Rotary(rotary.cos[:, 0], rotary.sin[:, 0], interleaved)
+    check("rms", x.transpose(1, 2), weight=weight, round_before_weight=True, rotary=by_head)
 
 
 def test_modules(device):

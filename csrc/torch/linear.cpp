@@ -53,19 +53,26 @@ NormCall::Shape check_layer(const at::Tensor& input, const LinearLayer& layer,
   return shape;
 }
 
-void check_norm(const NormLinearCall& call, const Checks& checks) {
+// Of a call of either type, whose norm takes rows of this `width`.
+void check_norm(const auto& call, const c10::SymInt& width, const char* meaning,
+                const Checks& checks) {
   const bool unused = call.norm_weight.defined() || call.norm_bias.defined();
   if (call.norm ? *call.norm != "rms" && *call.norm != "layer" : unused)
     checks.fail("norm is '", call.norm.value_or("None"), "'; it must be 'rms' or 'layer'");
   for (const Argument& parameter :
        {Argument{"norm_weight", call.norm_weight}, Argument{"norm_bias", call.norm_bias}}) {
     checks.floating(parameter);
-    checks.shape(parameter, call.input.sym_sizes().back(), "input's last size");
+    checks.shape(parameter, width, meaning);
   }
+  TORCH_CHECK_TYPE(call.eps || call.norm != "layer", call.name(),
+                   ": eps is None; it must be a number");
   checks.finite("eps", call.eps.value_or(0));
   if (call.eps.value_or(0) < 0) checks.fail("eps is ", *call.eps, "; it must not be negative");
   checks.finite("weight_offset", call.weight_offset);
-  if (call.weight_offset != 0 && !call.norm_weight.defined())
+  bool has_weight = call.norm_weight.defined();
+  if constexpr (requires { call.head_norm_weights; })
+    has_weight |= !call.norm && std::ranges::any_of(call.head_norm_weights, &at::Tensor::defined);
+  if (call.weight_offset != 0 && !has_weight)
     checks.fail("weight_offset is ", call.weight_offset,
                 ", but there is no norm_weight to add it to");
 }
@@ -97,24 +104,24 @@ at::Tensor activated(at::Tensor values, Activation activation) {
   return values;
 }
 
-at::Tensor normalized_input(const NormLinearCall& call) {
-  if (!call.norm) return call.input;
-  return NormCall{.input = call.input,
-                  .weight = call.norm_weight,
-                  .bias = call.norm_bias,
-                  .eps = call.eps,
-                  .normalized_shape = NormCall::Shape{call.input.size(-1)},
-                  .centered = *call.norm == "layer",
-                  .weight_offset = call.weight_offset}
-      .run()[0];
+// The row kernel's call for the norm of a call of either type.
+NormCall norm_of(const auto& call, const at::Tensor& rows) {
+  return {.input = rows,
+          .weight = call.norm_weight,
+          .bias = call.norm_bias,
+          .eps = call.eps,
+          .normalized_shape = NormCall::Shape{rows.size(-1)},
+          .centered = call.norm == "layer",
+          .weight_offset = call.weight_offset};
 }
 
-// Appends the results of layers that one launch can take.
-void run_layers(const FusedLinear& fused, Tensors& results) {
+// Appends the results of layers that one launch can take. Returns whether their heads are finished.
+bool run_layers(const FusedLinear& fused, Tensors& results) {
   Tensors some;
+  LinearPlan plan;
   with_fitting_clusters([&] {
     some.clear();
-    const GemmPlan plan = fused.plan();
+    plan = fused.plan();
     for (const LinearLayer& layer : fused.layers.first(fused.gated ? 1 : fused.layers.size())) {
       some.push_back(plan.kind == GemmKind::kLinear
                          ? new_result(fused.input, layer.weight, fused.input.scalar_type())
@@ -124,6 +131,27 @@ void run_layers(const FusedLinear& fused, Tensors& results) {
     if (fused.gated) some[0].mul_(bare_linear(fused.input, fused.layers[1]));
   });
   results.append(some);
+  return plan.finishes_heads;
+}
+
+// The call's outputs, from a temporary of its own that `skip` may still have to be added to.
+Tensors finish_sum(const LinearSkipCall& call, const at::Tensor& values, const at::Tensor& skip,
+                   at::ScalarType dtype) {
+  const bool widens = values.scalar_type() != dtype;
+  if (!call.norm) {
+    if (!skip.defined()) return {values};
+    return {widens ? values.add(skip).contiguous() : values.add_(skip)};
+  }
+  NormCall norm = norm_of(call, values);
+  norm.round_before_weight = call.round_before_weight;
+  norm.skip = skip;
+  norm.out_dtype = dtype;
+  norm.return_sum = call.return_sum && skip.defined();
+  const bool keeps_values = call.return_sum && !skip.defined();
+  if (!widens && !keeps_values) norm.out = values;
+  Tensors outputs = norm.run();
+  if (keeps_values) outputs.push_back(values);
+  return outputs;
 }
 
 }  // namespace
@@ -146,7 +174,7 @@ Tensors NormLinearCall::run() const {
   }
   if (gated && (weights.size() != 2 || !same_shape(shapes[0], shapes[1])))
     checks.fail("gated is True, so weight must be (gate, up), two weights of one shape");
-  check_norm(*this, checks);
+  check_norm(*this, input.sym_size(-1), "input's last size", checks);
 
   Tensors results;
   if (input.is_meta() || (input.numel() == 0 && input.size(-1) > 0)) {
@@ -156,14 +184,19 @@ Tensors NormLinearCall::run() const {
   }
   const bool decodes = suits_decode(input, layers);
   const NormPrologue prologue = decodes ? norm_prologue(*this) : NormPrologue{};
-  const at::Tensor rows = prologue.present ? input : normalized_input(*this);
+  const at::Tensor rows = prologue.present || !norm ? input : norm_of(*this, input).run()[0];
+  bool finished_heads = false;
   for (size_t first = 0; first < layers.size(); first += Linear::kMaxLayers) {
     const size_t count = std::min<size_t>(Linear::kMaxLayers, layers.size() - first);
-    const FusedLinear some{rows, std::span(layers.data() + first, count), function, gated};
-    decodes ? results.append(run_decode(some, prologue, constant_weights))
-            : run_layers(some, results);
+    const FusedLinear some{rows, std::span(layers.data() + first, count), function, gated, {},
+                           this};
+    if (decodes) {
+      results.append(run_decode(some, prologue, constant_weights));
+    } else {
+      finished_heads = run_layers(some, results);
+    }
   }
-  for (size_t i = 0; i < results.size(); ++i) finish_heads(*this, i, results[i]);
+  if (!finished_heads) finish_heads(*this, results);
   return results;
 }
 
@@ -174,24 +207,34 @@ Tensors LinearSkipCall::run() const {
   checks.present({"skip", skip});
   checks.floating({"skip", skip});
   checks.broadcasts({"skip", skip}, shape, "the result's shape");
+  check_norm(*this, shape.back(), "the result's last size", checks);
+  if (!norm && (eps || round_before_weight || return_sum))
+    checks.fail("norm is None; eps, round_before_weight and return_sum need 'rms' or 'layer'");
 
   // As in PyTorch, a tensor without dimensions does not widen the sum.
   const at::ScalarType dtype = skip.dim() == 0
                                    ? input.scalar_type()
                                    : c10::promoteTypes(input.scalar_type(), skip.scalar_type());
+  const auto new_outputs = [&](bool two) {
+    Tensors outputs{new_output(shape, dtype, input)};
+    if (two) outputs.push_back(new_output(shape, dtype, input));
+    return outputs;
+  };
   if (input.is_meta() ||
       std::ranges::any_of(shape, [](const c10::SymInt& size) { return size == 0; }))
-    return {new_output(shape, dtype, input)};
+    return new_outputs(return_sum);
 
-  const FusedLinear fused{.input = input, .layers = layers, .skip = skip};
-  if (suits_decode(input, layers)) return run_decode(fused, {}, constant_weights);
+  const FusedLinear fused{.input = input, .layers = layers, .skip = skip, .norm = this};
+  if (suits_decode(input, layers))
+    return finish_sum(*this, run_decode(fused, {}, constant_weights)[0], {}, dtype);
   Tensors outputs;
   with_fitting_clusters([&] {
-    if (const GemmPlan plan = fused.plan(); plan.kind == GemmKind::kLinear) {
-      fused.run(plan, outputs = {new_output(shape, dtype, input)});
+    const LinearPlan plan = fused.plan();
+    if (plan.kind == GemmKind::kLinear) {
+      fused.run(plan, outputs = new_outputs(plan.normalizes && return_sum));
+      if (!plan.normalizes) outputs = finish_sum(*this, outputs[0], {}, dtype);
     } else {
-      const at::Tensor result = bare_linear(input, layers[0]);
-      outputs = {result.scalar_type() == dtype ? result.add_(skip) : result.add(skip).contiguous()};
+      outputs = finish_sum(*this, bare_linear(input, layers[0]), skip, dtype);
     }
   });
   return outputs;

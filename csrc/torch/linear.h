@@ -72,6 +72,13 @@ struct LinearSkipCall {
   at::Tensor skip;
   at::Tensor bias;
   bool constant_weights = false;
+  std::optional<std::string> norm;  // of the sum; see NormLinearCall
+  at::Tensor norm_weight;
+  at::Tensor norm_bias;
+  std::optional<double> eps;
+  double weight_offset = 0;
+  bool round_before_weight = false;
+  bool return_sum = false;
 
   static void for_each_argument(auto& call, auto&& visit) {
     visit({"input", Need::kPresent}, call.input);
@@ -79,10 +86,18 @@ struct LinearSkipCall {
     visit({"skip", Need::kPresent}, call.skip);
     visit({"bias"}, call.bias);
     visit({"constant_weights"}, call.constant_weights);
+    visit({"norm"}, call.norm);
+    visit({"norm_weight"}, call.norm_weight);
+    visit({"norm_bias"}, call.norm_bias);
+    visit({"eps"}, call.eps);
+    visit({"weight_offset"}, call.weight_offset);
+    visit({"round_before_weight"}, call.round_before_weight);
+    visit({"return_sum"}, call.return_sum);
   }
 
   static const char* name() { return "linear_skip"; }
 
+  // The sum or, with a norm, its result and then the sum if that is asked for.
   Tensors run() const;
 };
 

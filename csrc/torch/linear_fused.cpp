@@ -7,6 +7,7 @@
 #include "torch/cuda_stream.h"
 #endif
 
+#include "torch/attention_heads.h"
 #include "torch/checks.h"
 #include "torch/execute.h"
 #include "torch/gemm.h"
@@ -31,6 +32,40 @@ AlignedRows rows_of(const at::Tensor& matrix) {
   return {view_of(matrix).data, 2 * (matrix.size(0) == 1 ? matrix.size(1) : matrix.stride(0))};
 }
 
+// Of a bias or a norm's parameter. `copies` keeps it alive.
+const std::byte* aligned_vector(const at::Tensor& vector, Tensors& copies) {
+  if (!vector.defined()) return nullptr;
+  return view_of(copies.emplace_back(is_whole_vectors(vector) ? vector : as_matrix(vector))).data;
+}
+
+AlignedRows result_rows(const at::Tensor& result) {
+  return {writable_view_of(result).data, 2 * result.size(-1)};
+}
+
+bool suits_epilogue(const LinearSkipCall& call) {
+  const auto fits = [&](const at::Tensor& t) {
+    return !t.defined() || t.dtype() == call.input.dtype();
+  };
+  return call.norm && fits(call.norm_weight) && fits(call.norm_bias);
+}
+
+SumNorm describe_norm(const LinearSkipCall& call, const GemmPlan& plan, int m,
+                      const at::Tensor& result, Tensors& copies) {
+  const int rows = plan.row_blocks(m) * plan.rows();
+  const at::Tensor slots = new_output({plan.slices, rows, SumNorm::kSlotBytes}, at::kByte, result);
+  copies.push_back(slots);
+  return {.result = result_rows(result),
+          .weight = aligned_vector(call.norm_weight, copies),
+          .bias = aligned_vector(call.norm_bias, copies),
+          .slots = static_cast<std::byte*>(slots.data_ptr()),
+          .slot_rows = rows,
+          .eps = epsilon(call.eps, result.scalar_type()).narrow,
+          // A missing weight is read as zeros.
+          .weight_offset = call.norm_weight.defined() ? static_cast<float>(call.weight_offset) : 1,
+          .centered = call.norm == "layer",
+          .rounds_before_weight = call.round_before_weight};
+}
+
 }  // namespace
 
 LinearProblem linear_problem(int64_t m, int64_t k, std::span<const int64_t> widths, bool gated,
@@ -47,7 +82,7 @@ LinearProblem linear_problem(int64_t m, int64_t k, std::span<const int64_t> widt
   return problem;
 }
 
-GemmPlan FusedLinear::plan() const {
+LinearPlan FusedLinear::plan() const {
   c10::SmallVector<int64_t, Linear::kMaxLayers> widths;
   for (const LinearLayer& layer : layers) widths.push_back(layer.weight.size(0));
   const int64_t k = input.size(-1);
@@ -59,11 +94,15 @@ GemmPlan FusedLinear::plan() const {
   // A skip that broadcasts would have to be expanded in memory.
   problem.fusable &=
       !skip.defined() || (skip.dtype() == input.dtype() && skip.numel() == problem.m * widths[0]);
+  if (heads != nullptr && heads->head_size) problem.head_size = head_size_for_epilogue(*heads);
+  problem.normalizes = norm != nullptr && suits_epilogue(*norm);
   PlanControl& control = plan_control();
-  return control.last_gemm.emplace(plan_linear(problem, device, control.gemm_request));
+  const LinearPlan plan = plan_linear(problem, device, control.gemm_request);
+  control.last_gemm = static_cast<const GemmPlan&>(plan);
+  return plan;
 }
 
-void FusedLinear::run(const GemmPlan& plan, std::span<const at::Tensor> results) const {
+void FusedLinear::run(const LinearPlan& plan, std::span<const at::Tensor> results) const {
 #ifdef FN_WITH_CUDA
   const CurrentStream stream(input.device());
   const at::Tensor a = as_matrix(input);
@@ -76,18 +115,23 @@ void FusedLinear::run(const GemmPlan& plan, std::span<const at::Tensor> results)
                 .layers = static_cast<int>(layers.size()),
                 .input = rows_of(a),
                 .skip = rows_of(addend)};
-  Tensors biases;
+  Tensors copies;
+  SumNorm sum_norm;
+  if (plan.normalizes) {
+    sum_norm = describe_norm(*norm, plan, linear.m, results[0], copies);
+    results = results.subspan(1);
+  }
   for (size_t i = 0; i < layers.size(); ++i) {
     const auto& [weight, bias] = layers[i];
-    Linear::Layer& layer = linear.layer[i];
-    layer = {.weight = rows_of(weight), .n = static_cast<int>(weight.size(0))};
-    if (i < results.size())
-      layer.result = {writable_view_of(results[i]).data, int64_t{2} * layer.n};
-    if (!bias.defined()) continue;
-    linear.has_bias = true;
-    layer.bias = view_of(biases.emplace_back(is_whole_vectors(bias) ? bias : as_matrix(bias))).data;
+    linear.layer[i] = {.weight = rows_of(weight),
+                       .result = i < results.size() ? result_rows(results[i]) : AlignedRows{},
+                       .bias = aligned_vector(bias, copies),
+                       .n = static_cast<int>(weight.size(0))};
+    linear.has_bias |= bias.defined();
   }
-  cuda::launch_linear(linear, plan, stream);
+  cuda::launch_linear(
+      linear, sum_norm,
+      plan.finishes_heads ? describe_for_epilogue(*heads, copies) : AttentionHeads{}, plan, stream);
 #endif
 }
 

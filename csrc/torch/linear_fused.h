@@ -7,6 +7,7 @@
 
 #include "gemm/linear.h"
 #include "gemm/plan/linear_plan.h"
+#include "torch/linear.h"
 
 namespace fused_norm {
 
@@ -26,11 +27,14 @@ struct FusedLinear {
   Activation activation = Activation::kNone;
   bool gated = false;
   at::Tensor skip;
+  // The calls whose attention heads, or whose norm of the sum, the plan may give to the epilogue.
+  const NormLinearCall* heads = nullptr;
+  const LinearSkipCall* norm = nullptr;
 
-  GemmPlan plan() const;
+  LinearPlan plan() const;
 
-  // `results` are contiguous.
-  void run(const GemmPlan& plan, std::span<const at::Tensor> results) const;
+  // `results` are contiguous, and those of a plan that normalises are LinearSkipCall::run's.
+  void run(const LinearPlan& plan, std::span<const at::Tensor> results) const;
 };
 
 }  // namespace fused_norm

@@ -4,6 +4,7 @@
 
 #include <limits>
 
+#include "torch/attention_heads.h"
 #include "torch/checks.h"
 #include "torch/execute.h"
 
@@ -157,6 +158,7 @@ NormCall with_rounded_scalars(const NormCall& call) {
 void normalize(const NormCall& call, const Outputs& outputs) {
   if (is_scalar(call.skip) || is_scalar(call.input_bias) || is_scalar(call.input_scale))
     return normalize(with_rounded_scalars(call), outputs);
+  if (call.rotary.cos.defined() && try_norm_of_heads(call, outputs.result)) return;
   call.normalized_rank() > 1 ? launch_flattened(call, outputs) : launch(call, outputs);
   if (call.rotary.cos.defined()) call.rotary.turn(outputs.result);
 }

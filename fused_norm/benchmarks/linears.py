@@ -34,10 +34,10 @@ def stock_block(
 def fused_block(
     x: Tensor, skip: Tensor, out: Tensor, norm: Tensor, gate: Tensor, up: Tensor
 ) -> Any:
-    total = fused_norm.linear_skip(x, out, skip)
-    return total, fused_norm.rms_norm_linear(
-        total, norm, (gate, up), eps=EPS, activation="silu", gated=True
+    normalized, total = fused_norm.linear_skip(
+        x, out, skip, norm="rms", norm_weight=norm, eps=EPS, return_sum=True
     )
+    return total, fused_norm.linear(normalized, (gate, up), activation="silu", gated=True)
 
 
 def make_block(rows: int, hidden: int, inner: int, device: torch.device) -> tuple[Tensor, ...]:

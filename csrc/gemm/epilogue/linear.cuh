@@ -1,4 +1,4 @@
-// What the epilogues of linear layers share: where operands lie, the bias and the store.
+// What the epilogues of linear layers share: where operands lie, the bias, and when they work.
 #pragma once
 
 #include "gemm/epilogue/accumulator.cuh"
@@ -42,7 +42,31 @@ class LinearOperands {
   Linear::Place places_[kTile / kBox];
 };
 
-template <int kColumns, class T>
+// A box's part of a bias or a norm's parameter. Each lane holds one pair, to spare registers.
+template <class T>
+class BoxVector {
+ public:
+  BoxVector() = default;
+  // Zeros, if `vector` is null or ends before.
+  FN_KERNEL BoxVector(const std::byte* vector, int size, int column) {
+    column += threadIdx.x % kWarpSize * 2;
+    pair_ = ptx::load<uint32_t>(vector + 2 * int64_t{column}, vector != nullptr && column < size);
+  }
+
+  // The thread's two elements of the i-th 8 columns.
+  FN_KERNEL Tile<float, 2> operator[](int i) const {
+    const uint32_t pair = __shfl_sync(kAllLanes, pair_, 4 * i + threadIdx.x % 4);
+    return Tile<float, 2>::generate([&](int j) { return Packing<T>::unpack(pair, j); });
+  }
+
+ private:
+  uint32_t pair_ = 0;
+};
+
+// The tensor cores idle while take_tile runs, so that only rounds the tile and holds it in
+// registers. `Self::step()` does the rest piece by piece, each under a stage of the next tile's
+// WGMMAs, and counts `step_` up to Self::kSteps.
+template <class Self, int kColumns, class T, int kHeld = kColumns / 4>
 class LinearEpilogue : public EpilogueDefaults {
  public:
   using Arguments = LinearArguments;
@@ -54,52 +78,101 @@ class LinearEpilogue : public EpilogueDefaults {
   FN_KERNEL LinearEpilogue(const Arguments& arguments, std::byte* shared, int warp)
       : arguments_(arguments),
         store_(arguments.plan, arguments.gemm.k, shared, warp),
-        warp_(warp) {}
+        warp_(warp),
+        step_(Self::kSteps) {}
 
-  FN_KERNEL void begin(const Task& task) { tile_.first_row = task.first_row + warp_ * kWarpRows; }
+  FN_KERNEL void begin(const Task& task) {
+    tile_.first_row = task.first_row + warp_ * kWarpRows;
+    first_column_ = task.first_column;
+  }
 
   template <class Ring>
   FN_KERNEL void multiply(Ring& mainloop) {
-    mainloop.template multiply_as<kBFloat16, true, true>(tile_.values);
+    // The warpgroups take turns, so that one of them always feeds the tensor cores.
+    const int turns = arguments_.plan.workspace_bytes;
+    mainloop.template multiply_as<kBFloat16, true, true>(tile_.values, [&](int k_box) {
+      if (k_box == 0 && arguments_.gemm.has_bias) request_bias();
+      if (step_ < Self::kSteps && ((k_box + warp_ / 4) & turns) == 0)
+        static_cast<Self*>(this)->step();
+    });
+    finish_steps();
   }
 
-  FN_KERNEL void close() const { store_.close(); }
+  FN_KERNEL void close() {
+    finish_steps();
+    store_.close();
+  }
 
  protected:
   using Part = Accumulator<kTile>;
   static constexpr int kBoxes = kTile / kBox;
+  static constexpr int kPairs = Part::kPerBox / 2;  // a thread's, in a box
   static constexpr bool kBFloat16 = std::is_same_v<T, __nv_bfloat16>;
 
-  FN_KERNEL void add_bias(int tile_first) {
-    const Linear& linear = arguments_.gemm;
-    if (!linear.has_bias) return;
-    uint32_t pairs[kTile / 8];
+  FN_KERNEL void add_bias() {
+    if (!arguments_.gemm.has_bias) return;
 #pragma unroll
-    for (int box = 0; box < kBoxes; ++box) {
-      const auto [index, column] = linear.place(tile_first + box * kBox);
-      const Linear::Layer& layer = linear.layer[index];
-      const int left = layer.bias == nullptr ? 0 : layer.n - column;
-      const std::byte* start = layer.bias + 2 * Part::first_column(column);
+    for (int i = 0; i < kTile / 8; ++i) {
+      const Tile<float, 2> bias = biases_[i / 8][i % 8];
 #pragma unroll
-      for (int i = 0; i < 8; ++i)
-        pairs[8 * box + i] = ptx::load<uint32_t>(start + 16 * i, 8 * i < left);
+      for (int j = 0; j < 4; ++j) tile_.values[4 * i + j] += bias.at[j % 2];
     }
-    tile_.each([&](float& x, int e) { x += Packing<T>::unpack(pairs[e / 4], e % 2); });
   }
 
-  // Rounds the thread's elements of one of the tile's boxes, and sends them to their layer's
-  // result.
-  FN_KERNEL void write(int tile_first, int box) {
-    const auto [layer, column] = arguments_.gemm.place(tile_first + box * kBox);
-    const float* values = tile_.values + box * Part::kPerBox;
-    store_.write([&](int pair) { return Packing<T>::pack(values + 2 * pair); },
-                 {&arguments_.results[layer], {column, tile_.first_row}});
+  FN_KERNEL uint32_t rounded(int pair) const { return Packing<T>::pack(tile_.values + 2 * pair); }
+
+  FN_KERNEL void start_steps(int tile_first) {
+    held_row_ = tile_.first_row;
+    held_column_ = tile_first;
+    step_ = 0;
+  }
+
+  FN_KERNEL void hold_tile(int tile_first) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held_[i] = rounded(i);
+    start_steps(tile_first);
+  }
+
+  // Registers have no run-time index.
+  FN_KERNEL uint32_t held_pair(int box, int i) const {
+    uint32_t pair = held_[i];
+#pragma unroll
+    for (int b = 1; b < kBoxes; ++b) pair = box == b ? ptx::pinned(held_[b * kPairs + i]) : pair;
+    return pair;
+  }
+
+  // pair(i) gives the thread's i-th of the box at `column`.
+  template <class Pair>
+  FN_KERNEL void write(Pair pair, int result, int column) {
+    store_.write(pair, {&arguments_.results[result], {column, held_row_}});
   }
 
   const Arguments& arguments_;
   Part tile_;
+  uint32_t held_[kHeld] = {};  // the last tile's pairs
   EpilogueStore store_;
   int warp_;
+  int held_row_ = 0;
+  int held_column_ = 0;
+  int step_;
+
+ private:
+  FN_KERNEL void finish_steps() {
+#pragma unroll 1
+    while (step_ < Self::kSteps) static_cast<Self*>(this)->step();
+  }
+
+  FN_KERNEL void request_bias() {
+    const Linear& linear = arguments_.gemm;
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      const auto [index, column] = linear.place(ptx::pinned(first_column_) + box * kBox);
+      biases_[box] = {linear.layer[index].bias, linear.layer[index].n, column};
+    }
+  }
+
+  int first_column_ = 0;
+  BoxVector<T> biases_[kBoxes];
 };
 
 }  // namespace fused_norm::cuda

@@ -5,9 +5,10 @@
 
 namespace fused_norm::cuda {
 
-template <int kColumns, class T>
-class LinearSkip : public LinearEpilogue<kColumns, T> {
-  using Base = LinearEpilogue<kColumns, T>;
+// Holds the sum for Self's steps.
+template <class Self, int kColumns, class T>
+class SkipEpilogue : public LinearEpilogue<Self, kColumns, T> {
+  using Base = LinearEpilogue<Self, kColumns, T>;
   using Base::tile_;
   using typename Base::Part;
 
@@ -32,7 +33,7 @@ class LinearSkip : public LinearEpilogue<kColumns, T> {
 
   template <class Ring>
   FN_KERNEL void take_tile(Ring& mainloop, int tile_first, int) {
-    this->add_bias(tile_first);
+    this->add_bias();
 #pragma unroll
     for (int box = 0; box < Base::kBoxes; box += 2) {
       mainloop.consume([&](const std::byte* stage) {
@@ -40,8 +41,7 @@ class LinearSkip : public LinearEpilogue<kColumns, T> {
         add_skip(box + 1, stage + 2 * kBoxBytes);
       });
     }
-#pragma unroll
-    for (int box = 0; box < Base::kBoxes; ++box) this->write(tile_first, box);
+    this->hold_tile(tile_first);
   }
 
  private:
@@ -57,6 +57,17 @@ class LinearSkip : public LinearEpilogue<kColumns, T> {
       for (int j = 0; j < 8; ++j)
         tile_.values[box * Part::kPerBox + 8 * i + j] += Packing<T>::unpack(words[j / 2], j % 2);
     }
+  }
+};
+
+template <int kColumns, class T>
+struct LinearSkip : SkipEpilogue<LinearSkip<kColumns, T>, kColumns, T> {
+  static constexpr int kSteps = kColumns / kBox;
+  using SkipEpilogue<LinearSkip, kColumns, T>::SkipEpilogue;
+
+  FN_KERNEL void step() {
+    const int box = this->step_++;
+    this->write([&](int i) { return this->held_pair(box, i); }, 0, this->held_column_ + box * kBox);
   }
 };
 

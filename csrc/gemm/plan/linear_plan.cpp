@@ -24,15 +24,31 @@ double gemm_transfer_time(const LinearProblem& p, const DeviceFacts& device) {
   return transfer_time(((p.m + p.n) * p.k) + (p.m * p.n), device);
 }
 
-double fused_time(const LinearProblem& p, int tile, const DeviceFacts& device) {
-  const int64_t tasks = ceil_div(p.m, kRows) * ceil_div(p.n, tile);
+// An elementwise kernel's, which moves so many `elements` for each of the result's.
+double pass_time(const LinearProblem& p, int elements, const DeviceFacts& device) {
+  constexpr int64_t kCachedElements = 8 << 20;
+  const int64_t results = p.m * p.n / (p.gated ? 2 : 1);
+  return transfer_time(results * elements, device) * (results < kCachedElements ? 0.6 : 1);
+}
+
+// The blocks that wait for each other's moments.
+int64_t blocks_together(const LinearPlan& plan) {
+  return plan.normalizes ? int64_t{plan.m_blocks} * plan.slices : 1;
+}
+
+double fused_time(const LinearProblem& p, const LinearPlan& plan, const DeviceFacts& device) {
+  const int64_t tasks = ceil_div(p.m, kRows) * plan.slices;
+  const int64_t blocks = device.multiprocessors / blocks_together(plan) * blocks_together(plan);
   // A narrow tile reads as much of `a` for half the work, which shows most on a full card.
-  const double narrow = tasks > device.multiprocessors ? 0.48 : 0.42;
-  const double per_box = tile == 256 ? 0.7 : narrow;
-  const double epilogue = tile * (p.activates || p.adds ? 0.006 : 0.003);
+  const double narrow = tasks > blocks ? 0.48 : 0.42;
+  const double per_box = plan.tile == 256 ? 0.7 : narrow;
+  const double epilogue = plan.tile * (p.activates || p.adds ? 0.006 : 0.003);
   const double per_task = (per_box * static_cast<double>(ceil_div(p.k, kBox))) + epilogue;
-  const auto waves = static_cast<double>(ceil_div(tasks, device.multiprocessors));
-  return kLaunch + std::max(waves * per_task, 1.15 * gemm_transfer_time(p, device));
+  const auto waves = static_cast<double>(ceil_div(tasks, blocks));
+  double time = kLaunch + std::max(waves * per_task, 1.15 * gemm_transfer_time(p, device));
+  if (p.normalizes) time += plan.normalizes ? 4 : kNextLaunch + pass_time(p, 2, device);
+  if (p.head_size > 0) time += plan.finishes_heads ? 2 : kNextLaunch + pass_time(p, 2, device);
+  return time;
 }
 
 // Elementwise kernels, and the elements that they move for each of the result's.
@@ -42,6 +58,8 @@ struct Passes {
 };
 
 Passes passes_of(const LinearProblem& p) {
+  if (p.normalizes) return {1, 4};
+  if (p.head_size > 0) return {1, 2};
   if (p.adds) return p.compiled ? Passes{0, 2} : Passes{1, 3};  // compiled, the next norm adds
   if (p.gated) return p.compiled || !p.activates ? Passes{1, 3} : Passes{2, 5};
   return p.activates ? Passes{p.layers, 2} : Passes{0, 0};
@@ -49,50 +67,66 @@ Passes passes_of(const LinearProblem& p) {
 
 // cuBLAS has tiles of many shapes and can split k, so it keeps the whole card busy.
 double library_time(const LinearProblem& p, const DeviceFacts& device) {
-  constexpr int64_t kCachedElements = 8 << 20;
   const double flops = 2 * static_cast<double>(p.m * p.n) * static_cast<double>(p.k);
   const double gemm = std::max(flops / kFlopsPerMultiprocessor / device.multiprocessors,
                                gemm_transfer_time(p, device));
   const Passes passes = passes_of(p);
-  const int64_t results = p.m * p.n / (p.gated ? 2 : 1);
-  const double elementwise =
-      transfer_time(results * passes.elements, device) * (results < kCachedElements ? 0.6 : 1);
-  return kLaunch + gemm + (kNextLaunch * (p.layers - 1 + passes.launches)) + elementwise;
+  return kLaunch + gemm + (kNextLaunch * (p.layers - 1 + passes.launches)) +
+         pass_time(p, passes.elements, device);
+}
+
+LinearPlan fused_plan(const LinearProblem& problem, int tile, const DeviceFacts& device,
+                      const GemmRequest& request) {
+  LinearPlan plan;
+  plan.kind = request.kind.value_or(GemmKind::kLinear);
+  plan.tile = tile;
+  // Multicast is not worth an idle block for each slice, which an odd count of few rows leaves.
+  const int64_t row_blocks = ceil_div(problem.m, kRows);
+  const bool pairs = device.max_cluster > 1 && (row_blocks % 2 == 0 || row_blocks > 32);
+  plan.m_blocks = request.m_blocks.value_or(pairs ? 2 : 1);
+  // The blocks that run together then cover about as many rows as columns, and read the least.
+  plan.band = ceil_div(request.band.value_or(16), 2) * 2;
+  plan.buffers = kMaxBuffers;
+  plan.stages = tile == 256 ? 4 : 6;  // all that fit
+  plan.workspace_bytes = request.workspace_bytes.value_or(1);
+  if (plan.kind != GemmKind::kLinear || (tile != 128 && tile != 256) || plan.band < 1 ||
+      plan.m_blocks < 1 || plan.m_blocks > std::min(2, device.max_cluster)) {
+    throw std::invalid_argument("no kernel runs " + to_string(plan));
+  }
+  plan.slices = static_cast<int>(ceil_div(problem.n, tile));
+  plan.finishes_heads = problem.head_size > 0 && problem.head_size <= tile;
+  if (!problem.normalizes) return plan;
+
+  LinearPlan with_norm = plan;
+  with_norm.normalizes = true;
+  with_norm.band = plan.m_blocks;
+  // Blocks start in order, so a launch holds at most one incomplete set of those that wait for each
+  // other. Sets are small, so that launches on other streams cannot fill the card with theirs.
+  const bool safe = 4 * blocks_together(with_norm) <= device.multiprocessors;
+  return safe && (request.kind ||
+                  fused_time(problem, with_norm, device) < fused_time(problem, plan, device))
+             ? with_norm
+             : plan;
 }
 
 }  // namespace
 
-GemmPlan plan_linear(const LinearProblem& problem, const DeviceFacts& device,
-                     const GemmRequest& request) {
+LinearPlan plan_linear(const LinearProblem& problem, const DeviceFacts& device,
+                       const GemmRequest& request) {
   // Coordinates and task numbers are 32 bits wide.
   const bool fusable = problem.fusable &&
                        std::max({problem.m, problem.n, problem.k}) <= kMaxExtent &&
                        ceil_div(problem.m, kRows) * ceil_div(problem.n, kRows) <= kMaxExtent / 2;
   if (!fusable && request.kind == GemmKind::kLinear)
     throw std::invalid_argument("no kernel runs this problem without a workspace");
-  if (!fusable) return {};
+  if (!fusable || request.kind == GemmKind::kWorkspace) return {};
 
-  GemmPlan plan;
-  const bool narrow = fused_time(problem, 128, device) < fused_time(problem, 256, device);
-  plan.tile = request.tile.value_or(narrow ? 128 : 256);
-  const bool pays = fused_time(problem, plan.tile, device) <= library_time(problem, device);
-  plan.kind = request.kind.value_or(pays ? GemmKind::kLinear : GemmKind::kWorkspace);
-  if (plan.kind == GemmKind::kWorkspace) return plan;
-
-  // Multicast is not worth an idle block for each slice, which an odd count of few rows leaves.
-  const int64_t row_blocks = ceil_div(problem.m, kRows);
-  const bool pairs = device.max_cluster > 1 && (row_blocks % 2 == 0 || row_blocks > 32);
-  plan.m_blocks = request.m_blocks.value_or(pairs ? 2 : 1);
-  plan.slices = static_cast<int>(ceil_div(problem.n, plan.tile));
-  // The blocks that run together then cover about as many rows as columns, and read the least.
-  plan.band = ceil_div(request.band.value_or(16), 2) * 2;
-  plan.buffers = kMaxBuffers;
-  plan.stages = plan.tile == 256 ? 4 : 6;  // all that fit
-  if (plan.kind != GemmKind::kLinear || (plan.tile != 128 && plan.tile != 256) || plan.band < 1 ||
-      plan.m_blocks < 1 || plan.m_blocks > std::min(2, device.max_cluster)) {
-    throw std::invalid_argument("no kernel runs " + to_string(plan));
-  }
-  return plan;
+  const auto time = [&](const LinearPlan& plan) { return fused_time(problem, plan, device); };
+  const LinearPlan plan =
+      std::ranges::min({fused_plan(problem, request.tile.value_or(256), device, request),
+                        fused_plan(problem, request.tile.value_or(128), device, request)},
+                       {}, time);
+  return request.kind || time(plan) <= library_time(problem, device) ? plan : LinearPlan{};
 }
 
 }  // namespace fused_norm

@@ -16,13 +16,21 @@ struct LinearProblem {
   bool activates = false;
   bool gated = false;
   bool adds = false;
+  int head_size = 0;        // if the epilogue could do QK-norm and RoPE
+  bool normalizes = false;  // the sum, and the epilogue could
   // Whether the alternative is compiled code, which merges elementwise steps, and not eager code.
   bool compiled = false;
 };
 
+struct LinearPlan : GemmPlan {
+  // What the epilogue does of the work that it could do. The rest takes a pass of its own.
+  bool finishes_heads = false;
+  bool normalizes = false;
+};
+
 // GemmKind::kLinear, or kWorkspace for the library's GEMM followed by separate passes. Throws
 // std::invalid_argument if no kernel can run the problem as requested.
-GemmPlan plan_linear(const LinearProblem& problem, const DeviceFacts& device,
-                     const GemmRequest& request);
+LinearPlan plan_linear(const LinearProblem& problem, const DeviceFacts& device,
+                       const GemmRequest& request);
 
 }  // namespace fused_norm

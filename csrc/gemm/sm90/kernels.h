@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "gemm/attention_heads.h"
 #include "gemm/gemm.h"
 #include "gemm/linear.h"
 #include "gemm/scheduler.h"
@@ -26,12 +27,20 @@ struct LinearArguments {
   GemmPlan plan;
   TileScheduler scheduler;
   Linear gemm;
+  SumNorm norm;          // if it has a result, whose map is the second of `results`
+  AttentionHeads heads;  // if they have a size
 };
 
 // These take the arguments of their name. Where they were not compiled for sm_90a, they are empty
 // and allow one thread.
 const void* softmax_kernel_for(const GemmPlan& plan, bool has_bias_or_mask);
-const void* linear_kernel_for(const GemmPlan& plan, const Linear& linear);
+const void* linear_kernel_for(const LinearArguments& arguments);
+
+// Takes a SumNorm, and a thread for each of its slots, which it marks as empty.
+const void* empty_slots_kernel();
+
+// Takes AttentionHeads. It runs on any card.
+const void* attention_heads_kernel(DType dtype);
 
 // Takes a LogProbMerge, and a warp for each token.
 const void* merge_kernel();

@@ -78,8 +78,10 @@ uint32_t resident_blocks(const void* kernel, const LaunchShape& shape, const Str
   return std::max(clusters, 1) * shape.cluster.x;
 }
 
+// So many consecutive tasks wait for each other, and must run `together`.
 template <class Arguments>
-void launch_tasks(const void* kernel, Arguments& arguments, const Stream& stream) {
+void launch_tasks(const void* kernel, Arguments& arguments, const Stream& stream,
+                  uint32_t together = 1) {
   const GemmPlan& plan = arguments.plan;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes));
   const bool linear = plan.kind == GemmKind::kLinear;
@@ -87,7 +89,8 @@ void launch_tasks(const void* kernel, Arguments& arguments, const Stream& stream
                     dim3(plan.groups * kGroupThreads + (linear ? kGroupThreads : kWarpSize)),
                     dim3(plan.cluster()), plan.shared_bytes(arguments.gemm.k)};
   if (linear || plan.kind == GemmKind::kSinglePass)
-    shape.grid.x = std::min(shape.grid.x, resident_blocks(kernel, shape, stream));
+    shape.grid.x =
+        std::min(shape.grid.x, resident_blocks(kernel, shape, stream) / together * together);
   void* argument = &arguments;
   launch(kernel, shape, &argument, stream);
 }
@@ -104,11 +107,14 @@ void launch_gemm(const Gemm& gemm, const GemmPlan& plan, const Stream& stream) {
                stream);
 }
 
-void launch_linear(const Linear& linear, const GemmPlan& plan, const Stream& stream) {
+void launch_linear(const Linear& linear, const SumNorm& norm, const AttentionHeads& heads,
+                   const GemmPlan& plan, const Stream& stream) {
   LinearArguments arguments{.input = tensor_map(linear.input, linear.m, linear.k),
                             .plan = plan,
                             .scheduler = TileScheduler(plan, 1, linear.m, linear.columns()),
-                            .gemm = linear};
+                            .gemm = linear,
+                            .norm = norm,
+                            .heads = heads};
   if (linear.skip.data != nullptr)
     arguments.skip = tensor_map(linear.skip, linear.m, linear.layer[0].n);
   for (int i = 0; i < linear.layers; ++i) {
@@ -117,7 +123,25 @@ void launch_linear(const Linear& linear, const GemmPlan& plan, const Stream& str
     if (layer.result.data != nullptr)
       arguments.results[i] = tensor_map(layer.result, linear.m, layer.n, true);
   }
-  launch_tasks(linear_kernel_for(plan, linear), arguments, stream);
+  uint32_t together = 1;
+  if (norm.result.data != nullptr) {
+    arguments.results[1] = tensor_map(norm.result, linear.m, linear.layer[0].n, true);
+    together = plan.band * plan.slices;
+    void* argument = &arguments.norm;
+    launch(empty_slots_kernel(), {dim3(arguments.scheduler.tasks()), dim3(plan.rows())}, &argument,
+           stream);
+  }
+  launch_tasks(linear_kernel_for(arguments), arguments, stream, together);
+}
+
+void launch_attention_heads(const AttentionHeads& heads, int layers, const Stream& stream) {
+  const uint32_t lanes = heads.size / AttentionHeads::kLaneColumns;
+  const uint32_t per_block = kGroupThreads / lanes;
+  uint32_t most = 0;
+  for (int i = 0; i < layers; ++i) most = std::max(most, heads.layer[i].rows.count);
+  void* argument = const_cast<AttentionHeads*>(&heads);
+  launch(attention_heads_kernel(heads.layer[0].rows.dtype(AttentionHeads::kInput)),
+         {dim3(ceil_div(most, per_block), layers), dim3(lanes, per_block)}, &argument, stream);
 }
 
 void launch_rescale_pass(const RescalePass& pass, DType dtype, const Stream& stream) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/stream.h"
+#include "gemm/attention_heads.h"
 #include "gemm/gemm.h"
 #include "gemm/linear.h"
 #include "gemm/plan/gemm_plan.h"
@@ -10,7 +11,10 @@ namespace fused_norm::cuda {
 
 void launch_gemm(const Gemm& gemm, const GemmPlan& plan, const Stream& stream);
 
-void launch_linear(const Linear& linear, const GemmPlan& plan, const Stream& stream);
+void launch_linear(const Linear& linear, const SumNorm& norm, const AttentionHeads& heads,
+                   const GemmPlan& plan, const Stream& stream);
+
+void launch_attention_heads(const AttentionHeads& heads, int layers, const Stream& stream);
 
 void launch_rescale_pass(const RescalePass& pass, DType dtype, const Stream& stream);
 

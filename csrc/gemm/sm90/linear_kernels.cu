@@ -4,33 +4,56 @@
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "gemm/epilogue/linear_activation.cuh"
-#include "gemm/epilogue/linear_skip.cuh"
+#include "gemm/epilogue/linear_heads.cuh"
+#include "gemm/epilogue/linear_skip_norm.cuh"
 #endif
 
 namespace fused_norm::cuda {
 namespace {
 
-template <int kTile, class T, bool kSkip>
+enum class Ending : uint8_t { kActivation, kHeads, kSkip, kSkipNorm };
+
+template <int kTile, class T, Ending kEnding>
 __global__ void FN_BOUNDS(3 * kGroupThreads)
     linear_kernel(const __grid_constant__ LinearArguments arguments) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  run_gemm<std::conditional_t<kSkip, LinearSkip<kTile, T>, LinearActivation<kTile, T>>>(arguments);
+  if constexpr (kEnding == Ending::kActivation) run_gemm<LinearActivation<kTile, T>>(arguments);
+  if constexpr (kEnding == Ending::kHeads) run_gemm<LinearHeads<kTile, T>>(arguments);
+  if constexpr (kEnding == Ending::kSkip) run_gemm<LinearSkip<kTile, T>>(arguments);
+  if constexpr (kEnding == Ending::kSkipNorm) run_gemm<LinearSkipNorm<kTile, T>>(arguments);
 #endif
 }
 
 template <int kTile, class T>
-const void* address(bool skip) {
-  return reinterpret_cast<const void*>(skip ? &linear_kernel<kTile, T, true>
-                                            : &linear_kernel<kTile, T, false>);
+const void* address(const LinearArguments& arguments) {
+  auto* kernel = &linear_kernel<kTile, T, Ending::kActivation>;
+  if (arguments.heads.size > 0) kernel = &linear_kernel<kTile, T, Ending::kHeads>;
+  if (arguments.gemm.skip.data != nullptr) kernel = &linear_kernel<kTile, T, Ending::kSkip>;
+  if (arguments.norm.result.data != nullptr) kernel = &linear_kernel<kTile, T, Ending::kSkipNorm>;
+  return reinterpret_cast<const void*>(kernel);
+}
+
+template <class T>
+const void* address(const LinearArguments& arguments) {
+  return arguments.plan.tile == 128 ? address<128, T>(arguments) : address<256, T>(arguments);
+}
+
+__global__ void empty_slots(const SumNorm norm) {
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
+  const size_t slot = size_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  ptx::store16(norm.slots + slot * SumNorm::kSlotBytes, {~0U, ~0U, ~0U, ~0U});
 }
 
 }  // namespace
 
-const void* linear_kernel_for(const GemmPlan& plan, const Linear& linear) {
-  const bool skip = linear.skip.data != nullptr;
-  if (linear.dtype == DType::kBFloat16)
-    return plan.tile == 128 ? address<128, __nv_bfloat16>(skip) : address<256, __nv_bfloat16>(skip);
-  return plan.tile == 128 ? address<128, __half>(skip) : address<256, __half>(skip);
+const void* linear_kernel_for(const LinearArguments& arguments) {
+  return arguments.gemm.dtype == DType::kBFloat16 ? address<__nv_bfloat16>(arguments)
+                                                  : address<__half>(arguments);
+}
+
+const void* empty_slots_kernel() {
+  return reinterpret_cast<const void*>(&empty_slots);
 }
 
 }  // namespace fused_norm::cuda

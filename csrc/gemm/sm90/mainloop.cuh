@@ -130,6 +130,12 @@ class Mainloop {
 
   template <bool kBFloat16, bool kAKMajor, bool kBKMajor>
   FN_KERNEL void multiply_as(float (&accumulator)[kTile / 2]) {
+    multiply_as<kBFloat16, kAKMajor, kBKMajor>(accumulator, [](int) {});
+  }
+
+  // meanwhile(k_box) runs under each stage's WGMMAs.
+  template <bool kBFloat16, bool kAKMajor, bool kBKMajor, class Meanwhile>
+  FN_KERNEL void multiply_as(float (&accumulator)[kTile / 2], Meanwhile meanwhile) {
     // Sixteen of k are 32 bytes along a row, or 16 rows; a descriptor counts in 16 bytes.
     constexpr int kAStep = kAKMajor ? 2 : 128;
     constexpr int kBStep = kBKMajor ? 2 : 128;
@@ -161,6 +167,7 @@ class Mainloop {
       if (k_box > 0) release(previous);
       previous = stage_;
       advance();
+      meanwhile(k_box);
     } while (++k_box < k_boxes());
     ptx::wgmma_wait<0, kBFloat16 * 4 + kAKMajor * 2 + kBKMajor>();
     ptx::pin_accumulator(accumulator);

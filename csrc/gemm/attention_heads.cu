@@ -1,0 +1,42 @@
+// QK-norm and RoPE in one pass of their own, for heads that no epilogue has finished.
+#include "gemm/epilogue/head_lane.cuh"
+#include "gemm/sm90/kernels.h"
+
+namespace fused_norm::cuda {
+namespace {
+
+// A block is (lanes of a head, heads), and a grid (blocks, layers).
+template <class T>
+__global__ void heads_kernel(const __grid_constant__ AttentionHeads heads) {
+  const AttentionHeads::Layer& layer = heads.layer[blockIdx.y];
+  const Rows& rows = layer.rows;
+  const uint32_t first = block_of_rows() * blockDim.y;
+  const bool exists = first + threadIdx.y < rows.count;
+  const Position position = rows.locate(first + threadIdx.y);
+  const HeadLane<T> lane(heads, layer, threadIdx.x);
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
+  if (first >= rows.count) return;
+
+  uint4 vectors[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    vectors[i] = ptx::load16(
+        rows.address(AttentionHeads::kInput, position, lane.vector(i) * kVectorBytes), exists);
+  }
+  lane.finish(vectors, lane.request_tables(position, exists), lane.request_weights());
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    ptx::store16(rows.address(AttentionHeads::kResult, position, lane.vector(i) * kVectorBytes),
+                 vectors[i], exists);
+  }
+}
+
+}  // namespace
+
+const void* attention_heads_kernel(DType dtype) {
+  return reinterpret_cast<const void*>(dtype == DType::kBFloat16 ? &heads_kernel<__nv_bfloat16>
+                                                                 : &heads_kernel<__half>);
+}
+
+}  // namespace fused_norm::cuda
