@@ -132,7 +132,10 @@ def forced_plan(**fields):
 
 @contextlib.contextmanager
 def forced_gemm_plan(device, **fields):
-    if fields["kind"] != "workspace" and (
+    if fields["kind"] == "decode":
+        if device == "cpu" or not _C.decodes(torch.cuda.current_device()):
+            pytest.skip("needs an Ampere GPU, or a later one")
+    elif fields["kind"] != "workspace" and (
         device == "cpu" or torch.cuda.get_device_capability() != (9, 0)
     ):
         pytest.skip("needs a Hopper GPU")

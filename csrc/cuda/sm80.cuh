@@ -30,6 +30,28 @@ FN_KERNEL void wait_for_copies() {
   FN_AMPERE_ASM("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// Zero unless `wanted`.
+FN_KERNEL uint32_t load_byte_from_l2(const std::byte* address, bool wanted) {
+  uint32_t byte = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.cg.u8 %0, [%1]; }"
+               : "+r"(byte)
+               : "l"(address), "r"(uint32_t{wanted}));
+  return byte;
+}
+
+// Before Hopper, a cluster is one block.
+FN_KERNEL void sync_cluster() {
+  if constexpr (!kHopper) __syncthreads();
+  FN_HOPPER_ASM("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" :: : "memory");
+}
+
+// The same shared variable in block `rank` of the cluster.
+template <class Value>
+FN_KERNEL const Value* in_block(const Value* pointer, uint32_t rank) {
+  FN_HOPPER_ASM("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
+  return pointer;
+}
+
 // Four 8 x 8 matrices of 16-bit elements; lanes 8i to 8i + 7 give the rows of matrix i.
 template <bool kTransposed = false>
 FN_KERNEL uint4 load_matrices(uint32_t row) {

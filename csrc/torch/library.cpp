@@ -1,5 +1,6 @@
 // The registered operators.
 #include "torch/boxed.h"
+#include "torch/cached_attention.h"
 #include "torch/choose_tokens.h"
 #include "torch/gemm_softmax.h"
 #include "torch/linear.h"
@@ -102,6 +103,13 @@ struct WritingNorm {
   }
 };
 
+void cached_attention(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto arguments = arguments_of(op, *stack);
+  at::Tensor result = unbox_call<CachedAttentionCall>(arguments).run();
+  torch::jit::drop(*stack, arguments.size());
+  stack->emplace_back(std::move(result));
+}
+
 }  // namespace
 
 TORCH_LIBRARY(fused_norm, library) {
@@ -118,6 +126,12 @@ TORCH_LIBRARY(fused_norm, library) {
   FunctionalOperator<SampleCall>::define(library, "linear_sample");
   FunctionalOperator<NormLinearCall>::define(library, "norm_linear");
   FunctionalOperator<LinearSkipCall>::define(library, "linear_skip");
+  library.def(std::format("cached_attention(Tensor(a!) keys, Tensor(b!) values, {}) -> Tensor",
+                          schema_arguments<CachedAttentionCall>(2))
+                  .c_str(),
+              {at::Tag::pt2_compliant_tag});
+  library.impl("cached_attention", c10::DispatchKey::CompositeExplicitAutograd,
+               torch::CppFunction::makeFromBoxedFunction<&cached_attention>());
 }
 
 }  // namespace fused_norm

@@ -92,11 +92,15 @@ def right_padding(ids: Tensor) -> Tensor:
     return (torch.arange(tokens, device=ids.device) < lengths[:, None]).long()
 
 
+def cache_keyword(model: Any) -> str:
+    """transformers is renaming this argument."""
+    return "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+
+
 def decode(stock: Any, prompt: Tensor, model: Any) -> Call:
     """The same step again and again: each call takes its token back out of the cache."""
     cache: Any = transformers.StaticCache(config=stock.config, max_cache_len=2 * prompt.shape[1])
-    # transformers is renaming this argument.
-    keyword = "cache" if "cache" in signature(stock.forward).parameters else "past_key_values"
+    keyword = cache_keyword(stock)
     stock(prompt, use_cache=True, **{keyword: cache})
     lengths = [layer.cumulative_length for layer in cache.layers]
     sliding = [layer for layer in cache.layers if hasattr(layer, "cumulative_length_int")]

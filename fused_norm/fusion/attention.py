@@ -4,6 +4,7 @@ While it is traced, transformers builds a full mask where its eager code passes 
 the keys and values of grouped heads.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,7 +24,7 @@ from fused_norm.fusion.masks import Mask
 from fused_norm.fusion.nodes import first, name, value
 
 _CUDNN = "_scaled_dot_product_cudnn_attention"
-_KERNELS = (
+KERNELS = (
     _CUDNN,
     "_scaled_dot_product_efficient_attention",
     "_scaled_dot_product_flash_attention",
@@ -101,7 +102,7 @@ class _Form:
 def simplify(graph: Graph) -> None:
     """In AOT autograd's graph, calls each fused attention kernel with less to read."""
     simplifier = _Simplifier()
-    kernels = [node for node in graph.nodes if name(node) in _KERNELS]
+    kernels = [node for node in graph.nodes if name(node) in KERNELS]
     for kernel in kernels:
         simplifier.visit(kernel)
     if kernels:
@@ -129,7 +130,7 @@ class _Simplifier:
         self._share_mask(kernel)
         query, key, value = (given[role] for role in ("query", "key", "value"))
         stock = form = _Form(given["is_causal"], given["scale"])
-        bias = _bias(kernel)
+        bias = bias_of(kernel)
         masks = [_unpadded(bias)] if bias else []
         if masks:
             shape = [*nodes.value(query).shape[:3], nodes.value(key).shape[2]]
@@ -142,12 +143,12 @@ class _Simplifier:
         calls = (
             [(form, [query, key, value, *masks])] if form != stock or (bias and not masks) else []
         )
-        groups = _groups(key), _groups(value)
+        groups = groups_of(key), groups_of(value)
         if groups[0] and groups[1] and nodes.same_shape(groups[0], groups[1]):
             calls.insert(0, (replace(form, grouped=True), [query, groups[0], groups[1], *masks]))
         for form, operands in calls:
             traced = self._trace(form, operands, result)
-            chosen = [name(node) for node in traced.nodes if name(node) in _KERNELS]
+            chosen = [name(node) for node in traced.nodes if name(node) in KERNELS]
             # Kernels differ in what they give for a row that keeps no key.
             fits = chosen == [name(kernel)] if masks else bool(chosen)
             if fits and not ordering.may_read_late(operands):
@@ -158,7 +159,7 @@ class _Simplifier:
                 return
 
     def _share_mask(self, kernel: Node) -> None:
-        if bias := _bias(kernel):
+        if bias := bias_of(kernel):
             kernel.replace_input_with(bias, self._first_twin(bias))
 
     def _first_twin(self, node: Node) -> Node:
@@ -201,7 +202,7 @@ def _inline(traced: Graph, operands: list[Node], kernel: Node, result: Node) -> 
     with kernel.graph.inserting_before(kernel):
         output: Any = kernel.graph.graph_copy(traced, copies)
     result.replace_all_uses_with(output)
-    return next(node for node in copies.values() if name(node) in _KERNELS)
+    return next(node for node in copies.values() if name(node) in KERNELS)
 
 
 def _set_causal(kernel: Node) -> None:
@@ -228,10 +229,20 @@ def _choose(bias: Node, kernel: Node, shape: list[Any], stock: _Form) -> tuple[b
     return True, replace(stock, is_causal=causal, last_row=last_row)
 
 
-def _bias(kernel: Node) -> Node | None:
+def bias_of(kernel: Node) -> Node | None:
     given = nodes.arguments(kernel)
     bias: Node | None = given.get("attn_bias") or given.get("attn_mask")
     return bias
+
+
+def kept_keys(kernel: Node) -> Node | None:
+    """The boolean mask of which the kernel's bias is PyTorch's conversion."""
+    if (bias := bias_of(kernel)) is None:
+        return None
+    bias = _unpadded(bias)
+    mask = _boolean(bias, -math.inf)
+    mask = _boolean(bias) if mask is bias and name(kernel) == _CUDNN else mask
+    return mask if nodes.dtype(mask) == torch.bool else None
 
 
 def _unpadded(bias: Node) -> Node:
@@ -254,15 +265,15 @@ def _unpadded(bias: Node) -> Node:
     return node
 
 
-def _boolean(bias: Node) -> Node:
-    """The boolean mask, if it is one as PyTorch 2.11 converts it for cuDNN."""
+def _boolean(bias: Node, hidden: float = -65504) -> Node:
+    """The boolean mask, if it is one with that value for False: PyTorch 2.11's for cuDNN."""
     if name(bias) != "where" or not nodes.same_shape(first(bias), bias):
         return bias
     choices = [nodes.number(choice) for choice in bias.args[1:]]
-    return first(bias) if choices == [0, -65504] else bias
+    return first(bias) if choices == [0, hidden] else bias
 
 
-def _groups(repeated: Node) -> Node | None:
+def groups_of(repeated: Node) -> Node | None:
     """The [batch, groups, 1, keys, width] of which it is a copy for each head of a group."""
     if name(repeated) not in ("view", "_unsafe_view", "reshape") or not nodes.is_float(
         first(repeated)

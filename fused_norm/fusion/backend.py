@@ -12,11 +12,14 @@ from torch.fx import Graph, GraphModule
 
 from fused_norm.fusion import (
     attention,
+    cache_patterns,
+    chains,
     costs,
     floats,
     head_patterns,
     linear_patterns,
     lowering,
+    projections,
     roundings,
 )
 from fused_norm.fusion.graphs import source_hash
@@ -93,7 +96,11 @@ class BackendPass(CustomGraphPass):
             report.left.append(Entry("a whole graph", "it needs gradients; use torch.no_grad()"))
         else:
             head_patterns.rewrite(graph, report)
+            if not self.keeps_kernels:
+                cache_patterns.rewrite(graph, report)
             linear_patterns.rewrite(graph, report)
+            projections.rewrite(graph, report)
+            chains.link(graph, report)
             rewrite(graph, report, partial(costs.extra_pass, stored=sums))
             lowering.mark(graph)
             if not self.keeps_kernels:

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from fused_norm._extension import _C
 from fused_norm._operators import NormLinearArguments
-from fused_norm.fusion import activations, nodes, ordering
+from fused_norm.fusion import activations, chains, nodes, ordering
 from fused_norm.fusion.match import Call, nodes_in
 from fused_norm.fusion.nodes import first, name, value
 from fused_norm.fusion.report import Entry, Report
@@ -34,14 +34,20 @@ class Layer(NamedTuple):
 def rewrite(graph: Graph, report: Report) -> None:
     """Takes what follows a linear layer: an activation, a gate or an add. Or the layer alone."""
     for node in list(graph.nodes):
-        if not node._erased and (layer := _layer(node)):
+        if not node._erased and (layer := layer_of(node)):
             where = place_of(node)
             if what := _activate(layer) or _add_skip(layer) or _multiply_on_cpu(node, layer):
                 report.fused.append(Entry(where, what))
 
 
-def pays(layers: Sequence[Layer], adds: bool) -> bool:
-    """Whether our kernel beats Inductor's way. Without an add, there is an activation."""
+def decodes(layers: Sequence[Layer]) -> bool:
+    return all(chains.decodes(layer.input, layer.weight) for layer in layers)
+
+
+def pays(layers: Sequence[Layer], adds: bool = False, turns: bool = False) -> bool:
+    """Whether our kernel beats Inductor's way. Without an add or RoPE, there is an activation."""
+    if decodes(layers):
+        return True
     x = value(layers[0].input)
     if not x.is_cuda or not torch.cuda.is_available():
         return False
@@ -52,7 +58,9 @@ def pays(layers: Sequence[Layer], adds: bool) -> bool:
     k = nodes.typical(x.shape[-1])
     widths = [nodes.typical(value(layer.weight).shape[0]) for layer in layers]
     rows = nodes.typical(x.numel()) // max(k, 1)
-    return _C.fuses_linear(x.device.index, rows, k, widths, len(layers) == 2, not adds, adds)
+    activates = not adds and not turns
+    gated = activates and len(layers) == 2
+    return _C.fuses_linear(x.device.index, rows, k, widths, gated, activates, adds, turns)
 
 
 def operands(node: Node) -> tuple[Node, Node, Node | None] | None:
@@ -70,7 +78,8 @@ def operands(node: Node) -> tuple[Node, Node, Node | None] | None:
     return x, first(b), bias
 
 
-def _layer(node: Node) -> Layer | None:
+def layer_of(node: Node) -> Layer | None:
+    _respell_conv1d(node)
     if not (found := operands(node)) or nodes.dtype(node) not in nodes.HALVES:
         return None
     x, weight, bias = found
@@ -81,6 +90,20 @@ def _layer(node: Node) -> Layer | None:
             return None
         x = first(x)
     return Layer(nodes.source(x), weight, bias, node)
+
+
+def _respell_conv1d(gemm: Node) -> None:
+    """Spells x @ w, where w is an input of the graph, as a linear layer whose weight is w.T."""
+    if name(gemm) not in ("mm", "addmm") or nodes.dtype(gemm) not in nodes.HALVES:
+        return
+    matrix = gemm.args[-1]
+    if isinstance(matrix, Node) and matrix.op == "placeholder" and nodes.is_float(matrix):
+        with gemm.graph.inserting_before(gemm):
+            gemm.update_arg(len(gemm.args) - 1, emit(gemm.graph, _transposed(_transposed(matrix))))
+
+
+def _transposed(matrix: Node | Call) -> Call:
+    return Call(torch.ops.aten.permute.default, (matrix, [1, 0]))
 
 
 def keeps_rows(node: Node) -> bool:
@@ -112,7 +135,7 @@ def _activate(layer: Layer) -> str | None:
     layers = [layer]
     if product := _sole_step(result, "mul"):
         result, factor = product
-        up = _layer(_origin(factor))
+        up = layer_of(_origin(factor))
         if not (up and up.input is layer.input and up.result is factor and len(factor.users) == 1):
             return None  # Inductor does the activation and the product in one pass
         layers.append(up)
@@ -121,7 +144,7 @@ def _activate(layer: Layer) -> str | None:
     call = Call(
         _NORM_LINEAR, NormLinearArguments(*given, [], [], [], activation=activation, gated=gated)
     )
-    if pays(layers, adds=False) and _replace(result, call):
+    if pays(layers) and _replace(result, call):
         return f"{'gated ' if gated else ''}linear + {activation}"
     return None
 
@@ -133,7 +156,7 @@ def _add_skip(layer: Layer) -> str | None:
     # Inductor would have computed any other skip on the way, and never stored it.
     origin = _origin(skip)
     readers = list(nodes.users_beyond(origin, keeps_rows))
-    stored = name(origin) in (None, "getitem", "embedding") or len(readers) > 1
+    stored = name(origin) in (None, "getitem", "embedding") or len(readers) > 1 or decodes([layer])
     call = Call(_LINEAR_SKIP, (layer.input, layer.weight, skip, layer.bias))
     return (
         "linear + add" if stored and value(skip).is_contiguous() and _replace(total, call) else None

@@ -1,0 +1,63 @@
+// Attention of a few new tokens over a KV cache, as its kernel sees it.
+#pragma once
+
+#include "gemm/plan/decode_plan.h"
+
+namespace fused_norm {
+
+inline constexpr int kChunkKeys = 16;     // which a warp takes at a time
+inline constexpr int kHeadsPerBlock = 8;  // of one group
+inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kMaxNewTokens = 16;
+
+// [batch, heads, tokens, columns], whose columns are adjacent. Steps are in bytes.
+struct HeadArray {
+  std::byte* data = nullptr;
+  int64_t steps[3] = {};
+
+  FN_HOST_DEVICE std::byte* at(int batch, int head, int token) const {
+    return data + (batch * steps[0]) + (head * steps[1]) + (token * steps[2]);
+  }
+};
+
+struct Attention {
+  DType dtype{};
+  int batch = 0;
+  int groups = 0;  // heads of the cache
+  int group_size = 0;
+  int tokens = 0;
+  int length = 0;  // of the cache
+  int head_size = 0;
+  float scale = 1;
+
+  HeadArray keys;  // the cache's rows are aligned
+  HeadArray values;
+  HeadArray query;
+  HeadArray key;
+  HeadArray value;
+  HeadArray result;
+  const int64_t* positions = nullptr;
+  HeadArray mask;  // a byte for each key, or null
+
+  // QK-norm, for which either weight may be null, and then RoPE of `pairs` pairs, by halves.
+  const std::byte* query_weight = nullptr;
+  const std::byte* key_weight = nullptr;
+  float eps = 0;
+  float weight_offset = 0;
+  HeadArray cos;
+  HeadArray sin;
+  int pairs = 0;
+
+  // A cluster takes one token of some heads of a group. Its warps take the cache's chunks in turn.
+  int warps = 0;
+  int cluster = 1;
+
+  // What the kernel is compiled for.
+  FN_HOST_DEVICE int width() const { return head_size <= 64 ? 64 : (head_size <= 128 ? 128 : 256); }
+  // The queries, and a chunk of keys and of values for each warp.
+  int shared_bytes() const {
+    return (kHeadsPerBlock + (warps * 2 * kChunkKeys)) * pitch_of(width());
+  }
+};
+
+}  // namespace fused_norm
