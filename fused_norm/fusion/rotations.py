@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 import torch
+from torch._inductor import inductor_prims
+from torch._prims_common import make_contiguous_strides_for
 from torch.fx import Node
 
 from fused_norm.fusion import nodes, plain_norms
@@ -55,15 +57,18 @@ def rotation(node: Node) -> tuple[Node, Tables] | None:
 def half_of(table: Node, for_heads: bool = False) -> Node:
     """One value for each pair, and if `for_heads` a dimension for these.
 
-    All layers share one copy. Of a view, Inductor would make a copy for each.
+    All layers share one copy. Unless told to store it, Inductor would compute it for each.
     """
-    view = Call(aten.slice.Tensor, (table, -1, 0, _width(table) // 2))
-    view = Call(aten.unsqueeze.default, (view, 1)) if for_heads else view
     for user in nodes.users_beyond(table, nodes.is_view):
         if user.meta.get(_HALF) == for_heads:
             return user
-    with table.graph.inserting_before(table.next):
-        half: Node = emit(table.graph, Call(aten.clone.default, (view,)))
+    graph = table.graph
+    with graph.inserting_before(table.next):
+        half: Node = emit(graph, Call(aten.slice.Tensor, (table, -1, 0, _width(table) // 2)))
+        half = emit(graph, Call(aten.unsqueeze.default, (half, 1))) if for_heads else half
+        strides = list(make_contiguous_strides_for(value(half).shape))
+        if all(isinstance(stride, int) for stride in strides):
+            half = emit(graph, Call(inductor_prims.force_stride_order, (half, strides)))
     half.meta[_HALF] = for_heads
     return half
 
