@@ -22,17 +22,21 @@ from fused_norm.benchmarks.jobs import MISSING_PEERS, missing_peers, optional
 from fused_norm.timing import replay_time, wall_time
 
 QWEN = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "head_dim": 128}
-LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
+QWEN |= {"num_key_value_heads": 8, "vocab_size": 151936, "tie_word_embeddings": True}
+LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
+LLAMA_1B = LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "tie_word_embeddings": True}
+LLAMA_8B = LLAMA | {"hidden_size": 4096, "intermediate_size": 14336}
 # With random weights: family, configuration, layers, and a prefill's batch and tokens.
 MODELS: dict[str, tuple[str, dict[str, int], int, tuple[int, int]]] = {
     "BERT-base": ("bert", {}, 12, (64, 512)),
-    "GPT-2": ("gpt2", {"bos_token_id": 0, "eos_token_id": 0}, 12, (16, 1024)),
-    "Qwen3-0.6B": ("qwen3", QWEN | {"num_key_value_heads": 8}, 28, (8, 2048)),
-    "Llama-8B": ("llama", LLAMA | {"num_key_value_heads": 8}, 8, (4, 2048)),
+    "GPT-2": ("gpt2", {}, 12, (16, 1024)),
+    "Qwen3-0.6B": ("qwen3", QWEN, 28, (8, 2048)),
+    "Llama-3.2-1B": ("llama", LLAMA_1B, 16, (8, 2048)),
+    "Llama-8B": ("llama", LLAMA_8B, 8, (4, 2048)),
 }
-VOCABULARY = 1000
 CONTEXT = 512  # tokens before a decode step, in a static cache of twice as many
-JOBS = ("prefill", "padded", "decode", "compilation")
+NEW_TOKENS = 128  # of the job "generate"
+JOBS = ("prefill", "padded", "decode", "generate", "compilation")
 PLOT = Path("fused_norm_models.png")
 Call = Callable[[], Tensor]
 
@@ -69,11 +73,21 @@ VARIANTS: dict[str, Callable[[Any], Any]] = {
     "fuse": fused_norm.fuse,
     "compile": partial(torch.compile, dynamic=False),
     "backend": partial(torch.compile, dynamic=False, backend="fused_norm"),
+    "tuned": partial(torch.compile, dynamic=False, options={"coordinate_descent_tuning": True}),
     "pass": with_pass,
     "Liger": with_liger,
     "no-norms": partial(replace_norms, replacement=lambda _: nn.Identity()),
 }
-COMPILED = ("compile", "backend", "pass")
+COMPILED = ("compile", "backend", "tuned", "pass")
+# `generate` compiles by itself, and takes these settings.
+GENERATING: dict[str, dict[str, Any]] = {
+    "compile": {},
+    "backend": {"backend": "fused_norm"},
+    "tuned": {
+        "mode": None,
+        "options": {"coordinate_descent_tuning": True, "triton.cudagraphs": True},
+    },
+}
 
 
 def variant(name: str, model: nn.Module) -> Any:
@@ -114,6 +128,20 @@ def decode(stock: Any, prompt: Tensor, model: Any) -> Call:
         return hidden
 
     return step
+
+
+def generation_time(name: str, model: Any, prompt: Tensor, rounds: int) -> float | None:
+    """Milliseconds for each token of `generate`, with the host's time and the prompt's pass."""
+    options: dict[str, Any] = {"disable_compile": True}
+    if name in GENERATING:
+        options = {"compile_config": transformers.CompileConfig(**GENERATING[name])}
+    twin = None if name == "pass" else variant("stock" if name in GENERATING else name, model)
+    if twin is None:
+        return None
+    options |= {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False}
+    options |= {"attention_mask": torch.ones_like(prompt), "pad_token_id": 0}
+    call = partial(twin.generate, prompt, cache_implementation="static", **options)
+    return wall_time(call, prompt.device, 0, rounds) / 1e3 / NEW_TOKENS
 
 
 def compare(
@@ -162,21 +190,25 @@ class Settings:
 
 
 def load(name: str, given: Settings) -> tuple[Any, tuple[int, int]]:
-    """The model without its head, and the batch and tokens of its usual prefill."""
+    """The model, with its head if it decodes, and the batch and tokens of its usual prefill."""
+    changes: dict[str, Any] = {"num_hidden_layers": given.layers} if given.layers else {}
     dtype = getattr(torch, given.dtype)
     if name in MODELS:
         family, sizes, layers, shape = MODELS[name]
-        config = transformers.AutoConfig.for_model(
-            family, num_hidden_layers=given.layers or layers, vocab_size=VOCABULARY, **sizes
-        )
+        settings = sizes | {"num_hidden_layers": layers} | changes
+        config = transformers.AutoConfig.for_model(family, **settings)
         with given.device:
-            return transformers.AutoModel.from_config(config, dtype=dtype).eval(), shape
-    changes: dict[str, Any] = {"num_hidden_layers": given.layers} if given.layers else {}
-    model = transformers.AutoModel.from_pretrained(name, dtype=dtype, **changes)
-    if model.main_input_name != "input_ids" or model.config.is_encoder_decoder:
+            return model_class(config).from_config(config, dtype=dtype).eval(), shape
+    config = transformers.AutoConfig.from_pretrained(name)
+    model = model_class(config).from_pretrained(name, dtype=dtype, **changes)
+    if model.main_input_name != "input_ids" or config.is_encoder_decoder:
         raise ValueError(f"{name}: it must be an encoder or a decoder of text, and not both")
     batch, tokens = (8, 1024) if given.device.type == "cuda" else (1, 128)
     return model.to(given.device), (batch, min(tokens, longest(model)))
+
+
+def model_class(config: Any) -> Any:
+    return transformers.AutoModelForCausalLM if decodes(config) else transformers.AutoModel
 
 
 def longest(model: Any) -> int:
@@ -185,8 +217,8 @@ def longest(model: Any) -> int:
     return positions // 8 * 8 or positions
 
 
-def decodes(model: Any) -> bool:
-    kind = type(model.config)
+def decodes(config: Any) -> bool:
+    kind = type(config)
     causal = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return causal and kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING
 
@@ -208,20 +240,28 @@ def run(name: str, given: Settings) -> dict[str, dict[str, float]]:
         "padded": (partial(prefill, ids, right_padding(ids)), in_a_loop, "{} x {}".format(*shape)),
         "decode": (partial(decode, model, prompt), captured, f"{len(prompt)} x 1 after {context}"),
     }
-    if "decode" in given.jobs and not decodes(model):
-        MISSING_PEERS[f"decode of {name}"] = "it is no causal language model"
-        del jobs["decode"]
+    wanted = set(given.jobs)
+    for job in sorted(wanted & {"decode", "generate"}) if not decodes(model.config) else ():
+        MISSING_PEERS[f"{job} of {name}"] = "it is no causal language model"
+        wanted.remove(job)
 
     title, times = f"{name}, {config.num_hidden_layers} layers", {}
     for job, (prepare, measure, size) in jobs.items():
-        if job in given.jobs:
+        if job in wanted:
             torch.compiler.reset()
-            models = {key: variant(key, model) for key in given.variants}
+            stock = model if job == "decode" else model.base_model
+            models = {key: variant(key, stock) for key in given.variants}
             calls = {key: prepare(twin) for key, twin in models.items() if twin is not None}
             times[f"{title}, {job}, {size}"] = compare(
-                calls, prepare(model)(), measure, given.rounds
+                calls, prepare(stock)(), measure, given.rounds
             )
-    if "compilation" in given.jobs:
+    if "generate" in wanted:
+        torch.compiler.reset()
+        each = {key: generation_time(key, model, prompt, given.rounds) for key in given.variants}
+        row = {key: time for key, time in each.items() if time}
+        times[f"{title}, generate, a token of {len(prompt)} x {NEW_TOKENS}"] = row
+    if "compilation" in wanted:
+        model = model.base_model
         compile_times("compile", model, ids)  # pays for what a process does only once
         seconds = {key: compile_times(key, model, ids) for key in given.variants if key in COMPILED}
         for index, caches in enumerate(("cold", "warm") if seconds else ()):

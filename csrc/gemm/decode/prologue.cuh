@@ -8,23 +8,26 @@
 
 namespace fused_norm::cuda {
 
+__shared__ float exchange[2][kDecodeWarps];
+
 // A row in the registers of some neighbouring warps, as Measurement takes it.
-template <class T>
+template <class T, int kVectors>
 class PrologueRow {
  public:
   using Real = float;
   static constexpr int kLength = kVectorElements;
-  using Tile = cuda::Tile<float, kPrologueVectors * kLength>;
+  using Tile = cuda::Tile<float, kVectors * kLength>;
   static constexpr bool kPeelsUsualCase = false;
 
-  explicit FN_KERNEL PrologueRow(int width) : width_(width), warps_(prologue_warps(width)) {}
+  explicit FN_KERNEL PrologueRow(int width)
+      : width_(width), warps_(prologue_warps(width, kVectors)) {}
 
   FN_KERNEL int team() const { return warp() >> log2_ceil(warps_); }
   FN_KERNEL int teams() const { return kDecodeWarps >> log2_ceil(warps_); }
 
   FN_KERNEL void load(const std::byte* row) {
 #pragma unroll
-    for (int v = 0; v < kPrologueVectors; ++v) {
+    for (int v = 0; v < kVectors; ++v) {
       const Vector values = read(row, v);
 #pragma unroll
       for (int i = 0; i < kLength; ++i) tile_.at[v * kLength + i] = values.at[i];
@@ -33,19 +36,18 @@ class PrologueRow {
 
   template <class Reduction, class Function>
   FN_KERNEL float reduce(Reduction, Function function) {
-    __shared__ float exchange[2][kDecodeWarps];
     const Tile terms = function(tile_);
-    float branches[kPrologueVectors];
+    float branches[kVectors];
 #pragma unroll
-    for (int v = 0; v < kPrologueVectors; ++v) {
+    for (int v = 0; v < kVectors; ++v) {
       const float own = reduce_vector<Reduction, PrologueRow>(terms, v, kLength);
       branches[v] = merge_lanes<Reduction>(exists(v) ? own : Reduction::identity, 1, kWarpSize);
     }
-    const float total = merge_pairwise<Reduction, kPrologueVectors>(branches);
+    const float total = merge_pairwise<Reduction, kVectors>(branches);
     if (warps_ == 1) return total;
     float* slots = exchange[turn_ ^= 1];
     if (threadIdx.x % kWarpSize == 0) slots[warp()] = total;
-    __barrier_sync_count(1 + team(), warps_ * kWarpSize);
+    sync_team();
     const float other = slots[team() * warps_ + (threadIdx.x & (warps_ - 1))];
     return merge_lanes<Reduction, kDecodeWarps>(other, 1, warps_);
   }
@@ -58,7 +60,7 @@ class PrologueRow {
                        const std::byte* weight, const std::byte* bias) const {
     const float rstd = moments.inverse_deviation();
 #pragma unroll
-    for (int v = 0; v < kPrologueVectors; ++v) {
+    for (int v = 0; v < kVectors; ++v) {
       Vector y = Vector::generate(
           [&](int i) { return (tile_.at[v * kLength + i] - moments.mean) * rstd; });
       if (norm.weight != nullptr) y = y * (read(weight, v) + Vector(norm.weight_offset));
@@ -73,9 +75,16 @@ class PrologueRow {
   using Vector = cuda::Tile<float, kLength>;
 
   static FN_KERNEL int warp() { return threadIdx.x / kWarpSize; }
+  // With a number that is not a constant, the block would reserve all barriers.
+  FN_KERNEL void sync_team() const {
+#pragma unroll
+    for (int i = 0; i < kDecodeWarps / 2; ++i) {
+      if (team() == i) __barrier_sync_count(1 + i, warps_ * kWarpSize);
+    }
+  }
   FN_KERNEL int column(int v) const {
-    return (warp() & (warps_ - 1)) * kPrologueColumns +
-           (v * kWarpSize + threadIdx.x % kWarpSize) * kLength;
+    return ((warp() & (warps_ - 1)) * kVectors + v) * kSpanColumns +
+           threadIdx.x % kWarpSize * kLength;
   }
   FN_KERNEL bool exists(int v) const { return column(v) < width_; }
 
@@ -116,11 +125,19 @@ class Prologue {
                               });
   }
 
-  // In place, once the copies have arrived.
+  // In place, once the copies have arrived. The whole chain waits for this, so a small input is
+  // spread over as many warps as can be.
+  FN_KERNEL void normalize() const {
+    const bool spread = decode_.gemm.m * prologue_warps(decode_.gemm.k, 1) <= kDecodeWarps;
+    spread ? normalize<1>() : normalize<kPrologueVectors>();
+  }
+
+ private:
+  template <int kVectors>
   FN_KERNEL void normalize() const {
     const NormPrologue& norm = decode_.norm;
     const int m = decode_.gemm.m;
-    PrologueRow<T> registers(decode_.gemm.k);
+    PrologueRow<T, kVectors> registers(decode_.gemm.k);
 #pragma unroll 1
     for (int index = registers.team(); index < m; index += registers.teams()) {
       registers.load(row(index));
@@ -130,7 +147,6 @@ class Prologue {
     }
   }
 
- private:
   FN_KERNEL std::byte* row(int index) const { return rows_ + index * decode_.plan.input_pitch; }
 
   const Decode& decode_;

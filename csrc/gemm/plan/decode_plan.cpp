@@ -30,7 +30,8 @@ void lay_out(DecodePlan& plan, const DecodeProblem& p, int depth) {
 
 bool normalizes_in_prologue(int64_t m, int64_t k, const GemmRequest& request) {
   if (k > kMaxPrologueColumns) return false;
-  const int64_t rounds = ceil_div(m * prologue_warps(static_cast<int>(k)), kDecodeWarps);
+  const int64_t rounds =
+      ceil_div(m * prologue_warps(static_cast<int>(k), kPrologueVectors), kDecodeWarps);
   return rounds <= request.band.value_or(2);
 }
 

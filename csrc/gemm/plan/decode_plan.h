@@ -12,10 +12,9 @@ inline constexpr int kDecodeStages = 4;
 inline constexpr int kGroupColumns = 8;  // of one tensor-core instruction
 inline constexpr int kGroupsPerWarp = 4;
 inline constexpr int kMaxTaskColumns = 128;
-inline constexpr int kStep = 32;  // of k, which a warp multiplies at a time
-inline constexpr int kPrologueVectors = 4;
-inline constexpr int kPrologueColumns =
-    kPrologueVectors * kWarpSize * kVectorBytes / 2;  // a warp's
+inline constexpr int kStep = 32;            // of k, which a warp multiplies at a time
+inline constexpr int kPrologueVectors = 4;  // for each lane, at most
+inline constexpr int kSpanColumns = kWarpSize * kVectorBytes / 2;
 
 // Bytes between rows in shared memory. An odd count of vectors spreads eight rows over all banks.
 FN_HOST_DEVICE constexpr int pitch_of(int elements) {
@@ -53,10 +52,10 @@ struct DecodePlan {
   FN_HOST_DEVICE int sums_pitch() const { return (groups | 1) * kGroupColumns; }
 };
 
-// The warps that normalise a row together.
-FN_HOST_DEVICE constexpr int prologue_warps(int k) {
+// The warps that normalise a row together, with so many vectors for each lane.
+FN_HOST_DEVICE constexpr int prologue_warps(int k, int vectors) {
   int warps = 1;
-  while (warps * kPrologueColumns < k) warps *= 2;
+  while (warps * vectors * kSpanColumns < k) warps *= 2;
   return warps;
 }
 
