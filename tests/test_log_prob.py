@@ -14,6 +14,20 @@ def head(tokens, vocabulary, hidden, dtype, device):
     return x, weight, torch.randint(vocabulary, tokens, device=device)
 
 
+def through(*workspaces):
+    """Parametrises `plan`: workspaces of these sizes, and Hopper's epilogue."""
+    plans = [{"kind": "workspace", "workspace_bytes": size} for size in workspaces]
+    return pytest.mark.parametrize(
+        "plan", [*plans, {"kind": "reduce"}, {"kind": "reduce", "slices": 1}], ids=str
+    )
+
+
+def following(plan, device, dtype, k=1):
+    if plan["kind"] == "reduce" and (dtype.itemsize > 2 or k > 64):
+        pytest.skip("only the workspace serves this")
+    return forced_gemm_plan(device, **plan)
+
+
 def check(*tensors, **options):
     outputs = fused_norm.linear_log_prob(*tensors, return_entropy=True, **options)
     for actual, expected in zip(
@@ -82,6 +96,28 @@ def test_ignored_tokens_are_not_multiplied(device, scored):
     )
     gathers = [e.input_shapes for e in profile.events() if e.name == "aten::index_select"]
     assert sum(shapes[2][0] for shapes in gathers if shapes[0] == [3000, 8]) == scored
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "plan"),
+    [(257, 8, {}), (1300, 72, {"m_blocks": 1}), (9000, 264, {}), (700, 2056, {"slices": 2})],
+    ids=str,
+)
+def test_a_graph_follows_which_tokens_are_ignored(cuda, tokens, hidden, plan):
+    x, weight, every = head((tokens,), 3001, hidden + 8, torch.bfloat16, cuda)
+    x, weight, target = x[:, 8:], weight[:, 8:], every.clone()
+    options = {"temperature": torch.rand(tokens, device=cuda) + 0.5, "softcap": 9.0}
+    expected = reference.linear_log_prob(x, weight, every, **options)[0]
+    with forced_gemm_plan(cuda, kind="reduce", **plan):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            result = fused_norm.linear_log_prob(x, weight, target, **options)
+        for scored in (tokens, 0, 1, 256, tokens // 4, tokens - 1):
+            ignored = torch.randperm(tokens, device=cuda) >= scored
+            target.copy_(every.masked_fill(ignored, -100))
+            graph.replay()
+            wanted = reference.Expected(*(each.masked_fill(ignored, 0) for each in expected))
+            assert_within_contract(result, wanted)
+            assert_within_contract(fused_norm.linear_log_prob(x, weight, target, **options), wanted)
 
 
 def test_nan_stays_with_its_token(device):

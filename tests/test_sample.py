@@ -4,13 +4,14 @@ import math
 
 import pytest
 import torch
-from support import assert_all_same_bits, assert_within_contract, forced_gemm_plan, refused
-from test_log_prob import head
+from support import assert_all_same_bits, assert_within_contract, refused
+from test_log_prob import following, head, through
 
 import fused_norm
 from fused_norm import reference
 
 DRAWS = 30_000
+WHOLE, IN_SLICES = {"kind": "workspace"}, {"kind": "workspace", "workspace_bytes": 2 << 20}
 
 
 def deviations(tokens, probabilities):
@@ -49,26 +50,37 @@ def probabilities(x, weight, bias=None, top_k=None, **options):
 
 
 @pytest.mark.parametrize(
-    ("vocabulary", "dtype", "workspace_bytes", "options"),
+    ("vocabulary", "dtype", "plan", "options"),
     [
-        (3, torch.float32, 32 << 20, {}),
-        (900, torch.bfloat16, 32 << 20, {"temperature": 1.7}),
-        (1100, torch.float16, 2 << 20, {"softcap": 2.0, "temperature": 0.5}),
-        (700, torch.float64, 2 << 20, {"scale": -1.0}),
-        (700, torch.float32, 2 << 20, {"top_k": 40}),
+        (3, torch.float32, WHOLE, {}),
+        (900, torch.bfloat16, WHOLE, {"temperature": 1.7}),
+        (1100, torch.float16, IN_SLICES, {"softcap": 2.0, "temperature": 0.5}),
+        (700, torch.float64, IN_SLICES, {"scale": -1.0}),
+        (700, torch.float32, IN_SLICES, {"top_k": 40}),
+        (3, torch.float16, {"kind": "reduce"}, {}),
+        (3001, torch.bfloat16, {"kind": "reduce", "slices": 1}, {"temperature": 1.7}),
+        (2100, torch.float16, {"kind": "reduce", "slices": 3}, {"softcap": 2.0, "scale": -1.0}),
+        (1700, torch.bfloat16, {"kind": "reduce", "slices": 7}, {"temperature": 0.5}),
+        (700, torch.bfloat16, {"kind": "reduce"}, {"top_k": 41, "temperature": 0.5}),
     ],
     ids=str,
 )
-def test_the_distribution(device, vocabulary, dtype, workspace_bytes, options):
+def test_the_distribution(device, vocabulary, dtype, plan, options):
     x, weight = one_distribution(vocabulary, dtype, device)
     bias = torch.zeros(vocabulary, device=device)
     bias[250:520] = -math.inf * options.get("scale", 1)  # a whole group, and parts of two
-    with forced_gemm_plan(device, kind="workspace", workspace_bytes=workspace_bytes):
+    with following(plan, device, dtype):
         tokens, log_probs = fused_norm.linear_sample(x, weight, bias, **options)
     assert deviations(tokens, probabilities(x, weight, bias, **options)) < 4.5
     whole = {name: value for name, value in options.items() if name != "top_k"}
     logs, slack = reference.head(x[0], weight, bias, **whole)
     assert_within_contract(log_probs, reference.Expected(logs[tokens], slack[tokens]))
+
+
+def test_few_tokens_draw_among_many_slices(cuda):
+    x, weight = one_distribution(40_000, torch.bfloat16, cuda)
+    tokens = torch.cat([fused_norm.linear_sample(some, weight)[0] for some in x.split(100)])
+    assert deviations(tokens, probabilities(x, weight)) < 4.5
 
 
 def test_the_statistic_catches_a_planted_bias(device):
@@ -85,8 +97,9 @@ def test_the_statistic_catches_a_planted_bias(device):
         assert deviations(fused_norm.linear_sample(x, weight, **planted)[0], right) > 4.5
 
 
-def test_each_token_has_its_own_temperature(device):
-    x, weight = one_distribution(300, torch.float32, device)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_each_token_has_its_own_temperature(device, dtype):
+    x, weight = one_distribution(300, dtype, device)
     each = x.new_tensor([0.5, 0, 2]).repeat(DRAWS // 3)
     tokens, log_probs = (
         t.view(-1, 3).T for t in fused_norm.linear_sample(x, weight, temperature=each)
@@ -99,11 +112,12 @@ def test_each_token_has_its_own_temperature(device):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 @pytest.mark.parametrize("top_k", [None, 1, 30])
-def test_greedy_takes_the_first_of_the_largest(device, dtype, top_k):
+@through(50_000)
+def test_greedy_takes_the_first_of_the_largest(device, dtype, top_k, plan):
     x = torch.eye(20, dtype=dtype, device=device)
     weight = torch.randint(-900, 4, (1500, 20), device=device).to(dtype)
     weight[:, 0], weight[:, 1] = 0, weight[:, 1].clamp(max=0)
-    with forced_gemm_plan(device, kind="workspace", workspace_bytes=50_000):
+    with following(plan, device, dtype):
         for temperature in (0, 1e-30, x.new_zeros(20)):
             tokens, log_probs = fused_norm.linear_sample(
                 x, weight, temperature=temperature, top_k=top_k

@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 from support import assert_same_bits, check_gemm, check_softmax, forced_gemm_plan, refused
-from test_log_prob import check, head
+from test_gemm_softmax import every_plan, factors
+from test_log_prob import check, following, head, through
 
 import fused_norm
 
@@ -27,8 +28,9 @@ def test_other_dims_layouts_and_float64(device):
     check_softmax(x.double(), softcap=5.0, is_causal=True)
 
 
-def test_the_cap_is_exact_to_float32_at_every_magnitude(device):
-    z = torch.logspace(-6, 2, 20_000, device=device)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_cap_is_exact_to_float32_at_every_magnitude(device, dtype):
+    z = torch.logspace(-6, 2, 20_000, device=device).to(dtype)
     z = torch.cat([z, -z])
     _, capped, _ = fused_norm.gemm_softmax(
         z[:, None], z.new_ones(1, 1), softcap=1.0, return_stats=True
@@ -42,6 +44,15 @@ def test_the_mask_comes_after_the_cap(device):
     result = check_softmax(x, softcap=0.5, bias=bias)
     assert result[0].tolist() == pytest.approx([0.731059, 0.268941, 0], abs=1e-6)
     assert result[1].isnan().all() and result[2].tolist() == [0.5, 0.5, 0]
+
+
+@every_plan
+def test_every_plan_of_a_gemm(device, plan, shapes):
+    a, b = factors(*shapes[-1], torch.bfloat16, device)
+    bias = torch.randn(b.shape[-1], device=device)
+    with forced_gemm_plan(device, **plan):
+        check_gemm(a, b, softcap=2.0)
+        check_gemm(a, b, softcap=30.0, scale=-3.0, bias=bias, mask=bias > -1, log=True)
 
 
 def test_gemma_2s_attention(device, dtype):
@@ -66,13 +77,13 @@ def test_known_values(device, dtype):
         assert result.item() == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize("workspace_bytes", [100_000, 32 << 20])
+@through(100_000, 32 << 20)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
-def test_heads(device, dtype, workspace_bytes):
+def test_heads(device, dtype, plan):
     x, weight, target = head((3, 50), 1501, 40, dtype, device)
     bias = torch.randn(1501, device=device)
     each = torch.logspace(-2, 2, 50, device=device)
-    with forced_gemm_plan(device, kind="workspace", workspace_bytes=workspace_bytes):
+    with following(plan, device, dtype):
         for softcap in (None, 3.0):
             for temperature in (None, 0.7, each, each.half().expand(3, 50), each[:3, None]):
                 check(x, weight, target, bias, scale=1.5, softcap=softcap, temperature=temperature)
@@ -80,9 +91,10 @@ def test_heads(device, dtype, workspace_bytes):
     check(x, weight, target, temperature=each)
 
 
-def test_the_likeliest_token_is_certain_when_cold(device):
-    x, weight, _ = head((9,), 700, 16, torch.float32, device)
-    best = (x @ weight.T).argmax(-1)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_likeliest_token_is_certain_when_cold(device, dtype):
+    x, weight, _ = head((9,), 700, 16, dtype, device)
+    best = (x.float() @ weight.float().T).argmax(-1)
     for temperature in (1e-7, x.new_tensor(1e-7)):
         result = fused_norm.linear_log_prob(x, weight, best, softcap=30.0, temperature=temperature)
         assert (result == 0).all()

@@ -1,4 +1,4 @@
-"""linear_top_k. On the CPU, float64 takes the selection that CUDA takes for every dtype."""
+"""linear_top_k. On the CPU, float64 takes the selection that CUDA's workspace takes."""
 
 import math
 
@@ -15,13 +15,13 @@ from support import (
     peak_memory,
     refused,
 )
-from test_log_prob import head
+from test_log_prob import following, head, through
 
 import fused_norm
 from fused_norm import reference
 
 dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
-in_slices = pytest.mark.parametrize("workspace_bytes", [20_000, 32 << 20])
+in_slices = through(20_000, 32 << 20)
 
 
 def check(x, weight, k, bias=None, **options):
@@ -41,10 +41,10 @@ def check(x, weight, k, bias=None, **options):
 @dtypes
 @in_slices
 @pytest.mark.parametrize("k", [1, 5, 64, 300, 2001])
-def test_any_k(device, dtype, workspace_bytes, k):
+def test_any_k(device, dtype, plan, k):
     x, weight, _ = head((2, 7), 2001, 24, dtype, device)
     bias, each = torch.randn(2001, device=device), torch.rand(7, device=device) + 0.1
-    with forced_gemm_plan(device, kind="workspace", workspace_bytes=workspace_bytes):
+    with following(plan, device, dtype, k):
         check(x, weight, k)
         check(x, weight, k, bias, scale=-0.5, temperature=0.7)
         check(x, weight, k, softcap=4.0, temperature=each)
@@ -53,16 +53,44 @@ def test_any_k(device, dtype, workspace_bytes, k):
 @dtypes
 @in_slices
 @pytest.mark.parametrize("k", [1, 2, 7, 64, 700, 1500])
-def test_ties_go_to_the_lowest_index(device, dtype, workspace_bytes, k):
+def test_ties_go_to_the_lowest_index(device, dtype, plan, k):
     x = torch.eye(9, dtype=dtype, device=device)
     weight = torch.randint(-300, 4, (1500, 9), device=device).clamp(min=-2).to(dtype)
     weight[:, 0], weight[:, 1] = 0, torch.arange(1500) // 7  # all equal; ever larger
     bias = torch.zeros(1500, device=device).index_fill(
         0, torch.arange(40, 900, device=device), -math.inf
     )
-    with forced_gemm_plan(device, kind="workspace", workspace_bytes=workspace_bytes):
+    with following(plan, device, dtype, k):
         _, indices = check(x, weight, k, bias)
     assert torch.equal(indices, (weight.T + bias).sort(descending=True, stable=True).indices[:, :k])
+
+
+@pytest.mark.parametrize("plan", [{}, {"slices": 1}, {"slices": 7, "m_blocks": 1}], ids=str)
+@pytest.mark.parametrize(("tokens", "vocabulary"), [(9, 70_001), (300, 20_000), (4200, 1100)])
+def test_the_epilogue_selects_in_any_order_of_logits(cuda, plan, tokens, vocabulary):
+    """Sums of these integers are exact. Orders that defeat the bounds make the lists run full."""
+    column = torch.arange(vocabulary, device=cuda)
+    noise = torch.randint(-255, 256, (2, vocabulary), device=cuda)
+    parts = [column // 512 * 512, column % 512, *noise, column % 8 // 2 == 0, column * 0]
+    weight = torch.stack([parts[0] / 4, parts[1] / 4, *parts[2:], *parts[-2:]], 1).half()
+    rising, mixed, one_lane = [4, 4, 0, 0, 0], [0, 0, 256, 1, 0], [0, 0, 1, 0, 999]
+    kinds = [rising, [-4, -4, 0, 0, 0], mixed, one_lane, [0] * 5, [0, 0, 1, 0, 0], [0, 4, 0, 0, 0]]
+    x = torch.tensor([kind + [0] * 3 for kind in kinds], device=cuda).half()
+    order = (x.double() @ weight.double().T).sort(descending=True, stable=True).indices
+    kind = torch.arange(tokens, device=cuda) % len(kinds)
+    with forced_gemm_plan(cuda, kind="reduce", **plan):
+        for k in (1, 2, 3, 8, 9, 16, 17, 40, 64):
+            _, indices = fused_norm.linear_top_k(x[kind], weight, k, scale=2.0**-10)
+            assert torch.equal(indices, order[:, :k][kind]), k
+
+
+@pytest.mark.parametrize("k", [1, 20])
+def test_nan_ranks_first_in_a_wide_row(device, k):
+    x, weight, _ = head((3,), 5000, 8, torch.bfloat16, device)
+    weight[[4321, 4700], 0], x[1] = math.nan, math.nan
+    log_probs, indices = fused_norm.linear_top_k(x, weight, k)
+    assert log_probs.isnan().all() and indices[1].tolist() == list(range(k))
+    assert indices[0, :2].tolist() == [4321, 4700][:k]
 
 
 @dtypes
@@ -125,7 +153,7 @@ def test_a_backward_pass_raises(device):
 @pytest.mark.large
 @pytest.mark.parametrize("top_k", [None, 64])
 def test_logits_are_not_held(device, top_k):
-    x, weight, _ = head((1100,), 262144, 8, torch.bfloat16, device)
+    x, weight, _ = head((1100 if device == "cpu" else 8000,), 262144, 8, torch.bfloat16, device)
     assert 0 < peak_memory(lambda: fused_norm.linear_sample(x, weight, top_k=top_k)) < 64 * 10**6
 
 

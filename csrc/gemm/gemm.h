@@ -21,17 +21,13 @@ struct Gemm {
   int m = 0;
   int n = 0;
   int k = 0;
-  // Logits are scale * accumulator + bias_scale * bias.
+  // Logits are cap(scale * accumulator) + bias. A head has a formula of its own.
   float scale = 1;
-  float bias_scale = 1;
+  float cap = 0;  // none
+  float inverse_cap = 0;
   bool log = false;
   bool causal = false;
   float empty_divisor = 0;  // see divisor_for
-
-  // For linear_log_prob, in place of a result.
-  bool entropy = false;
-  const int64_t* targets = nullptr;
-  Partial* partials = nullptr;  // [slices, m]
 
   // Each "row" of `batch` is the first row of one matrix; `row_step` leads to the others.
   Rows batch;

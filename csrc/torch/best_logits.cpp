@@ -14,21 +14,21 @@ namespace {
 
 constexpr int64_t kLogitsPerTask = 1 << 16;  // fewer are scanned before a second thread wakes up
 
-struct Candidate {
+struct Entry {
   float value;
   int64_t index;
 
-  bool ranks_above(const Candidate& other) const {
+  bool ranks_above(const Entry& other) const {
     if (std::isnan(value) != std::isnan(other.value)) return std::isnan(value);
     return value > other.value || (!(value < other.value) && index < other.index);
   }
 };
 
 // `heap` has its lowest candidate in front. Few logits rank above that, so the scan is vectorised.
-void offer(std::vector<Candidate>& heap, size_t k, std::span<const float> logits, int64_t first) {
+void offer(std::vector<Entry>& heap, size_t k, std::span<const float> logits, int64_t first) {
   constexpr int kChunk = 32;
   static_assert(kColumnsPerGroup % kChunk == 0);
-  constexpr auto kOrder = &Candidate::ranks_above;
+  constexpr auto kOrder = &Entry::ranks_above;
   for (size_t start = 0; start < logits.size(); start += kChunk) {
     const float* chunk = &logits[start];
     if (heap.size() == k) {
@@ -38,7 +38,7 @@ void offer(std::vector<Candidate>& heap, size_t k, std::span<const float> logits
       if (below == kChunk) continue;
     }
     for (int i = 0; i < kChunk; ++i) {
-      const Candidate candidate{chunk[i], first + static_cast<int64_t>(start) + i};
+      const Entry candidate{chunk[i], first + static_cast<int64_t>(start) + i};
       if (heap.size() == k) {
         if (!candidate.ranks_above(heap.front())) continue;
         std::ranges::pop_heap(heap, kOrder);
@@ -64,14 +64,14 @@ void take_with_heaps(BestLogits& best, const at::Tensor& logits, int64_t first_c
   int64_t* indices = best.indices.mutable_data_ptr<int64_t>();
   const int64_t grain = ceil_div(kLogitsPerTask, columns);
   at::parallel_for(0, logits.size(0), grain, [&](int64_t begin, int64_t end) {
-    std::vector<Candidate> heap;
+    std::vector<Entry> heap;
     for (int64_t row = begin; row < end; ++row) {
       heap.clear();
       // From the lowest up, which is a heap.
       for (int64_t i = (row + 1) * had; i-- > row * had;)
         heap.push_back({old_values[i], old_indices[i]});
       offer(heap, count, std::span(source + row * columns, columns), first_column);
-      std::ranges::sort(heap, &Candidate::ranks_above);
+      std::ranges::sort(heap, &Entry::ranks_above);
       for (int64_t i = 0; i < count; ++i) {
         values[row * count + i] = heap[i].value;
         indices[row * count + i] = heap[i].index;

@@ -5,6 +5,7 @@
 
 #include "core/device.h"
 #include "torch/best_logits.h"
+#include "torch/fused_head.h"
 
 namespace fused_norm {
 namespace {
@@ -113,6 +114,7 @@ Tensors TopKCall::run() const {
   const Tensors outputs = new_choices(*this, shape, k, partial);
   if (input.is_meta() || outputs[0].numel() == 0) return outputs;
   check_temperatures(checks, false);
+  if (choose_in_gemm(*this, {k}, outputs)) return outputs;
   choose_in_blocks(Tokens::of(*this, false), partial, outputs,
                    [&](const Tokens& some, int64_t) { return choose_best(*this, some, k); });
   return outputs;
@@ -129,7 +131,8 @@ Tensors SampleCall::run() const {
   checks.shape({"randomness", randomness}, draws, "some numbers for each token");
 
   Tensors outputs = new_choices(*this, shape, partial ? top_k : std::nullopt, partial);
-  if (!input.is_meta() && outputs[0].numel() > 0) {
+  const TokenChoice choice{top_k, partial && top_k ? at::Tensor() : randomness, true};
+  if (!input.is_meta() && outputs[0].numel() > 0 && !choose_in_gemm(*this, choice, outputs)) {
     if (input.is_cpu()) check_temperatures(checks, true);  // on CUDA, a bad one gives NaN
     const Tokens tokens = Tokens::of(*this, true);
     const at::Tensor uniforms =

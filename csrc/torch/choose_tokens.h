@@ -32,8 +32,8 @@ struct TopKCall : HeadCall {
 // The operator draws no random numbers itself, so it is a pure function to compilers, and PyTorch's
 // generators see to seeds and to CUDA graphs.
 struct SampleCall : HeadCall {
-  static constexpr int64_t kDraws = 4;
-  static constexpr int kRandomBits = 53;
+  static constexpr int64_t kDraws = Head::kDraws;
+  static constexpr int kRandomBits = Head::kRandomBits;
 
   at::Tensor randomness;  // int64 [..., kDraws], each uniform below 2^kRandomBits
   std::optional<int64_t> top_k;

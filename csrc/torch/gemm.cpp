@@ -45,19 +45,6 @@ at::Tensor without_repeats(at::Tensor tensor) {
   return tensor;
 }
 
-int64_t bytes_to_copy(const at::Tensor& tensor) {
-  return is_addressable_either_way(tensor) ? 0
-                                           : static_cast<int64_t>(without_repeats(tensor).nbytes());
-}
-
-at::Tensor addressable(const at::Tensor& tensor) {
-  if (is_addressable_either_way(tensor)) return tensor;
-  if (tensor.stride(-2) < tensor.stride(-1) && tensor.stride(-2) > 0)
-    return addressable(tensor.mT()).mT();
-  const at::Tensor source = without_repeats(tensor);
-  return new_aligned(source.sizes(), source.scalar_type(), source).copy_(source);
-}
-
 // cuBLAS's fast kernels for tensor cores also want whole vectors along the contiguous dimension.
 bool suits_blas(const at::Tensor& tensor) {
   return std::ranges::any_of(std::array{-1, -2}, [&](int64_t dim) {
@@ -153,6 +140,22 @@ bool is_addressable(const at::Tensor& tensor, int64_t dim) {
   return aligned;
 }
 
+int64_t bytes_to_copy(const at::Tensor& tensor) {
+  return is_addressable_either_way(tensor) ? 0
+                                           : static_cast<int64_t>(without_repeats(tensor).nbytes());
+}
+
+at::Tensor addressable(const at::Tensor& tensor) {
+  if (is_addressable_either_way(tensor)) return tensor;
+  if (tensor.stride(-2) < tensor.stride(-1) && tensor.stride(-2) > 0)
+    return addressable(tensor.mT()).mT();
+  return aligned_copy(without_repeats(tensor));
+}
+
+at::Tensor aligned_copy(const at::Tensor& tensor) {
+  return new_aligned(tensor.sizes(), tensor.scalar_type(), tensor).copy_(tensor);
+}
+
 at::ScalarType logits_dtype(const GemmOperands& job) {
   const auto wide = [](const at::Tensor& t) {
     return t.defined() && t.scalar_type() == at::kDouble;
@@ -180,21 +183,25 @@ bool widens_operands(const GemmOperands& job) {
          (job.a.scalar_type() == at::kBFloat16 && !facts_of(job.a.device()).bfloat16_gemm);
 }
 
-GemmPlan plan_for(const GemmOperands& job, int64_t batch, bool stores_logits) {
+GemmProblem problem_of(const GemmOperands& job, int64_t batch) {
   const auto& [a, b, options, outputs] = job;
-  const DeviceFacts device = facts_of(a.device());
   GemmProblem problem{batch, a.size(-2), b.size(-1), a.size(-1)};
   problem.log_prob = !outputs.result.defined();
   problem.half_result = !problem.log_prob && outputs.result.element_size() == 2;
-  if (!stores_logits && !options.softcap && device.wgmma && has_half_operands(job) &&
-      logits_dtype(job) == at::kFloat) {
+  if (facts_of(a.device()).wgmma && has_half_operands(job) && logits_dtype(job) == at::kFloat) {
     const int64_t copied = bytes_to_copy(a) + bytes_to_copy(b);
     problem.copied = copied > 0;
     problem.fusable = copied <= kMaxCopiedBytes * (problem.log_prob ? 1 : 8);
     problem.aligned = suits_blas(b) && (suits_blas(a) || copy_suits_blas(a));
   }
+  return problem;
+}
+
+GemmPlan plan_for(const GemmProblem& problem, c10::Device device, std::optional<GemmKind> kind) {
   PlanControl& control = plan_control();
-  return control.last_gemm.emplace(plan_gemm(problem, device, control.gemm_request));
+  GemmRequest request = control.gemm_request;
+  if (!request.kind) request.kind = kind;
+  return control.last_gemm.emplace(plan_gemm(problem, facts_of(device), request));
 }
 
 void multiply_into(const at::Tensor& logits, const GemmOperands& job) {
@@ -242,16 +249,21 @@ at::Tensor new_workspace(at::IntArrayRef shape, const GemmOperands& job) {
   return new_aligned(shape, logits_dtype(job), job.a);
 }
 
-void run_fused(GemmOperands job, const GemmPlan& plan, Gemm gemm) {
+void run_fused(GemmOperands job, const GemmPlan& plan, const Head* head) {
 #ifdef FN_WITH_CUDA
   auto& [a, b, options, outputs] = job;
   const CurrentStream stream(a.device());
   a = addressable(a);
   b = addressable(b);
+  Gemm gemm;
   gemm.m = static_cast<int>(a.size(-2));
   gemm.n = static_cast<int>(b.size(-1));
   gemm.k = static_cast<int>(a.size(-1));
   gemm.scale = static_cast<float>(options.scale);
+  if (options.softcap) {
+    gemm.cap = static_cast<float>(*options.softcap);
+    gemm.inverse_cap = static_cast<float>(1 / *options.softcap);
+  }
   gemm.log = options.log;
   gemm.causal = options.is_causal;
   gemm.empty_divisor = options.empty_divisor();
@@ -279,7 +291,8 @@ void run_fused(GemmOperands job, const GemmPlan& plan, Gemm gemm) {
     batches.describe(batch, gemm.batch);
     describe_factor(gemm, Gemm::kA, a, -1);
     describe_factor(gemm, Gemm::kB, b, -2);
-    cuda::launch_gemm(gemm, plan, stream);
+    head == nullptr ? cuda::launch_gemm(gemm, plan, stream)
+                    : cuda::launch_head(gemm, *head, plan, stream);
   }
   if (!totals.defined()) return;
   const RescalePass pass{operands[Gemm::kResult].data,
@@ -299,7 +312,7 @@ void run_fused(GemmOperands job, const GemmPlan& plan, Gemm gemm) {
 
 void run_merge(const LogProbMerge& merge, c10::Device device) {
 #ifdef FN_WITH_CUDA
-  if (device.is_cuda()) return cuda::launch_merge(merge, CurrentStream(device));
+  if (device.is_cuda()) return cuda::launch_merge(merge, nullptr, CurrentStream(device));
 #endif
   for (int64_t token = 0; token < merge.tokens; ++token)
     merge.finish(token, merge.gather(token, 0, 1));

@@ -3,7 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "gemm/gemm.h"
+#include "gemm/head.h"
 #include "gemm/plan/gemm_plan.h"
 #include "torch/softmax.h"
 
@@ -14,6 +14,12 @@ DeviceFacts facts_of(c10::Device device);
 
 // Whether TMA can address a half-precision tensor with `dim`, from the end, as its contiguous one.
 bool is_addressable(const at::Tensor& tensor, int64_t dim);
+
+// For a tensor that TMA can address neither way, what `addressable` copies.
+int64_t bytes_to_copy(const at::Tensor& tensor);
+at::Tensor addressable(const at::Tensor& tensor);
+// With contiguous rows that TMA can address.
+at::Tensor aligned_copy(const at::Tensor& tensor);
 
 // softmax(a @ b) for a [..., m, k] and b [..., k, n], which broadcast to the result's batch.
 struct GemmOperands {
@@ -32,9 +38,12 @@ bool runs_in_panels(const GemmOperands& job);
 // Whether `multiply_into` first converts a and b to logits_dtype.
 bool widens_operands(const GemmOperands& job);
 
-// `batch` counts the matrices. Without a result in `job`, the plan is for a language model's head.
-// `stores_logits` asks for the workspace, as a soft cap does, which no epilogue has.
-GemmPlan plan_for(const GemmOperands& job, int64_t batch, bool stores_logits = false);
+// `batch` counts the matrices. Without a result in `job`, it is a language model's head.
+GemmProblem problem_of(const GemmOperands& job, int64_t batch);
+
+// Follows what a test has requested, and then `kind` if there is one.
+GemmPlan plan_for(const GemmProblem& problem, c10::Device device,
+                  std::optional<GemmKind> kind = {});
 
 // logits = a @ b, through ATen, with no rounding to half precision.
 void multiply_into(const at::Tensor& logits, const GemmOperands& job);
@@ -42,8 +51,8 @@ void multiply_into(const at::Tensor& logits, const GemmOperands& job);
 // Room for logits of this shape, with rows aligned as cuBLAS's fastest kernels need.
 at::Tensor new_workspace(at::IntArrayRef shape, const GemmOperands& job);
 
-// Runs a plan that needs no workspace. `gemm` holds what is particular to linear_log_prob.
-void run_fused(GemmOperands job, const GemmPlan& plan, Gemm gemm);
+// Runs a plan that needs no workspace. Of a head, that is the GEMM alone.
+void run_fused(GemmOperands job, const GemmPlan& plan, const Head* head = nullptr);
 
 void run_merge(const LogProbMerge& merge, c10::Device device);
 

@@ -149,11 +149,11 @@ void compute(GemmOperands job) {
     });
   }
   fold_batch(job);
-  const GemmPlan plan = plan_for(job, count_matrices(job));
+  const GemmPlan plan = plan_for(problem_of(job, count_matrices(job)), job.a.device());
   if (plan.kind == GemmKind::kWorkspace) {
     WorkspaceRun(plan.workspace_bytes).run(job);
   } else {
-    run_fused(std::move(job), plan, {});
+    run_fused(std::move(job), plan);
   }
 }
 

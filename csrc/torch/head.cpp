@@ -11,8 +11,6 @@
 namespace fused_norm {
 namespace {
 
-// Bounds the partials of the fused kernel to a few megabytes.
-constexpr int64_t kFusedRows = 1 << 18;
 constexpr int64_t kPartialFloats = sizeof(Partial) / sizeof(float);
 
 double least_temperature(bool may_be_greedy) {
@@ -25,37 +23,10 @@ void check_temperature(const char* verb, double value, bool may_be_greedy, const
               may_be_greedy ? "zero or positive" : "positive (at least 2^-60)");
 }
 
-// What one temperature multiplies all logits by.
-double shared_factor(const HeadCall& call) {
-  return call.temperature < HeadCall::kLeastTemperature ? 1 : 1 / call.temperature;
-}
-
 void merge_partials(LogProbMerge merge, const at::Tensor& partials) {
   merge.partials = static_cast<const Partial*>(partials.const_data_ptr());
   merge.slices = partials.size(0);
   run_merge(merge, partials.device());
-}
-
-// The tokens from `first` on.
-LogProbMerge narrowed(LogProbMerge merge, int64_t first, int64_t count) {
-  if (merge.targets != nullptr) merge.targets += first;
-  for (float** results : {&merge.log_probs, &merge.entropies, &merge.log_sum_exps}) {
-    if (*results != nullptr) *results += first;
-  }
-  merge.tokens = count;
-  return merge;
-}
-
-void reduce_in_kernel(const GemmOperands& job, const GemmPlan& plan, const LogProbMerge& merge) {
-  const at::Tensor partials =
-      new_output({plan.slices, merge.tokens, kPartialFloats}, at::kFloat, job.a);
-  Gemm gemm;
-  gemm.bias_scale = static_cast<float>(job.options.scale);
-  gemm.entropy = merge.entropies != nullptr;
-  gemm.targets = merge.targets;
-  gemm.partials = static_cast<Partial*>(partials.mutable_data_ptr());
-  run_fused(job, plan, gemm);
-  merge_partials(merge, partials);
 }
 
 // `op` has what is the same for every slice of the vocabulary.
@@ -121,7 +92,7 @@ HeadCall::Shape HeadCall::check(const Checks& checks, bool may_be_greedy) const 
   if (temperatures.defined() && temperature != 1)
     checks.fail("temperature is given both as a number and as a tensor");
   checks.finite(softcap ? "softcap / temperature" : "scale / temperature",
-                softcap.value_or(scale) * shared_factor(*this));
+                softcap.value_or(scale) * shared_factor());
 
   Shape shape(input.sym_sizes());
   if (shape.empty()) checks.fail("input has shape []; it must be [..., hidden]");
@@ -146,6 +117,19 @@ void HeadCall::check_temperatures(const Checks& checks, bool may_be_greedy) cons
     check_temperature("holds ", value, may_be_greedy, checks);
 }
 
+at::Tensor HeadCall::rows() const {
+  return input.dim() == 2 ? input : input.unsqueeze(0).flatten(0, -2);
+}
+
+LogProbMerge narrowed(LogProbMerge merge, int64_t first, int64_t count) {
+  if (merge.targets != nullptr) merge.targets += first;
+  for (float** results : {&merge.log_probs, &merge.entropies, &merge.log_sum_exps}) {
+    if (*results != nullptr) *results += first;
+  }
+  merge.tokens = count;
+  return merge;
+}
+
 bool is_capturing(c10::Device device) {
 #ifdef FN_WITH_CUDA
   if (device.is_cuda()) {
@@ -157,7 +141,7 @@ bool is_capturing(c10::Device device) {
 }
 
 Tokens Tokens::of(const HeadCall& call, bool may_be_greedy) {
-  Tokens tokens{call.input.unsqueeze(0).flatten(0, -2)};
+  Tokens tokens{call.rows()};
   if (call.temperatures.defined()) {
     const at::Tensor given = call.temperatures.to(at::kFloat);
     const at::Tensor valid =
@@ -188,36 +172,32 @@ Tokens Tokens::index_select(const at::Tensor& indices) const {
 void reduce_logits(const HeadCall& call, const Tokens& tokens, LogProbMerge merge,
                    TakeLogits take) {
   merge.vocabulary = call.weight.size(0);
-  GemmOperands job{tokens.narrow(0, std::min(tokens.size(), kFusedRows)).rows,
+  GemmOperands job{tokens.rows,
                    call.weight.t(),
-                   {.scale = call.softcap ? call.scale : call.scale * shared_factor(call),
+                   {.scale = call.softcap ? call.scale : call.scale * call.shared_factor(),
                     .bias = call.bias,
                     .softcap = call.softcap}};
   GeneralLogProb op;
   op.scale = Constant(job.options.scale);
-  if (call.softcap) op.cap = SoftCap(*call.softcap, shared_factor(call));
+  if (call.softcap) op.cap = SoftCap(*call.softcap, call.shared_factor());
   op.rows.features.set(LogProb::kCaps, call.softcap.has_value());
   op.rows.features.set(LogProb::kEntropy, merge.entropies != nullptr);
   const bool bare =
       job.options.scale == 1 && !call.bias.defined() && !call.softcap && !tokens.factors.defined();
   op.rows.features.set(LogProb::kKeepsLogits, take && !bare);
 
-  const GemmPlan plan = plan_for(job, 1, take || tokens.factors.defined() || call.round_logits);
-  const bool fused = plan.kind != GemmKind::kWorkspace;
+  const GemmPlan plan = plan_for({.log_prob = true}, job.a.device());
   // A small vocabulary leaves room in the workspace for more than a block of tokens.
   const int64_t padded = ceil_div(merge.vocabulary, kColumnsPerGroup) * kColumnsPerGroup;
   const int64_t copied = runs_in_panels(job) || widens_operands(job) ? job.a.size(1) : 0;
   const int64_t per_row = (padded + copied) * c10::elementSize(logits_dtype(job));
-  const int64_t most =
-      fused ? kFusedRows : std::max(kTokensPerBlock, plan.workspace_bytes / per_row);
+  const int64_t most = std::max(kTokensPerBlock, plan.workspace_bytes / per_row);
   const int64_t step = even_piece(tokens.size(), most);
   for (int64_t first = 0; first < tokens.size(); first += step) {
     const Tokens some = tokens.narrow(first, std::min(step, tokens.size() - first));
     job.a = some.rows;
     op.merge = narrowed(merge, first, some.size());
-    fused ? reduce_in_kernel(job, plan, op.merge)
-          : pass_through_workspace(job, plan.workspace_bytes, some.factors, call.round_logits, op,
-                                   take);
+    pass_through_workspace(job, plan.workspace_bytes, some.factors, call.round_logits, op, take);
   }
 }
 

@@ -6,7 +6,7 @@
 
 #include <optional>
 
-#include "rows/ops/log_prob.h"
+#include "gemm/head.h"
 #include "torch/arguments.h"
 #include "torch/checks.h"
 #include "torch/outputs.h"
@@ -16,8 +16,7 @@ namespace fused_norm {
 // Logits are cap(scale * (input @ weight.T + bias)) / temperature.
 struct HeadCall {
   using Shape = c10::SmallVector<c10::SymInt, 4>;
-  // A lower temperature counts as 0, which is greedy. Logits times its inverse stay finite.
-  static constexpr double kLeastTemperature = 0x1p-60;
+  static constexpr double kLeastTemperature = Head::kLeastTemperature;
 
   at::Tensor input;
   at::Tensor weight;
@@ -40,7 +39,15 @@ struct HeadCall {
   Shape check(const Checks& checks, bool may_be_greedy) const;
   // Reads the tensor of temperatures, for which it waits unless a graph is being captured.
   void check_temperatures(const Checks& checks, bool may_be_greedy) const;
+
+  // `input` as [tokens, hidden].
+  at::Tensor rows() const;
+  // What one temperature multiplies all logits by.
+  double shared_factor() const { return temperature < kLeastTemperature ? 1 : 1 / temperature; }
 };
+
+// The tokens from `first` on.
+LogProbMerge narrowed(LogProbMerge merge, int64_t first, int64_t count);
 
 bool is_capturing(c10::Device device);
 
@@ -65,8 +72,8 @@ inline constexpr int64_t kColumnsPerGroup = 256;
 // whole groups, filled up with -inf.
 using TakeLogits = c10::function_ref<void(const at::Tensor& logits, int64_t first_column)>;
 
-// Writes what `merge` has pointers for. With `take`, there are no targets and at most
-// kTokensPerBlock tokens.
+// Through the workspace. Writes what `merge` has pointers for. With `take`, there are no targets
+// and at most kTokensPerBlock tokens.
 void reduce_logits(const HeadCall& call, const Tokens& tokens, LogProbMerge merge,
                    TakeLogits take = nullptr);
 

@@ -4,6 +4,7 @@
 
 #include "core/arithmetic.h"
 #include "core/device.h"
+#include "torch/fused_head.h"
 
 namespace fused_norm {
 namespace {
@@ -32,15 +33,21 @@ std::vector<int64_t> scored_tokens(const LogProbCall& call, const at::Tensor& ta
   return scored;
 }
 
+LogProbMerge merge_into(const Tensors& outputs, const LogProbCall& call,
+                        const at::Tensor& columns) {
+  const auto output = [&](size_t index) { return outputs[index].mutable_data_ptr<float>(); };
+  return {.targets = columns.const_data_ptr<int64_t>(),
+          .log_probs = output(0),
+          .entropies = call.return_entropy ? output(1) : nullptr,
+          .log_sum_exps = call.vocabulary ? output(outputs.size() - 1) : nullptr,
+          .tokens = columns.size(0),
+          .vocabulary = call.weight.size(0),
+          .ignore_index = call.ignore_index - call.first_index};
+}
+
 void score(const LogProbCall& call, const Tokens& tokens, const at::Tensor& columns,
            const Tensors& outputs) {
-  const auto output = [&](size_t index) { return outputs[index].mutable_data_ptr<float>(); };
-  const LogProbMerge merge{.targets = columns.const_data_ptr<int64_t>(),
-                           .log_probs = output(0),
-                           .entropies = call.return_entropy ? output(1) : nullptr,
-                           .log_sum_exps = call.vocabulary ? output(outputs.size() - 1) : nullptr,
-                           .ignore_index = call.ignore_index - call.first_index};
-  with_fitting_clusters([&] { reduce_logits(call, tokens, merge); });
+  with_fitting_clusters([&] { reduce_logits(call, tokens, merge_into(outputs, call, columns)); });
 }
 
 // The other tokens get zeros.
@@ -81,17 +88,20 @@ Tensors LogProbCall::run() const {
   check_temperatures(checks, false);
   const at::Tensor targets = target.to(at::kLong).contiguous().view(-1);
   const at::Tensor columns = first_index == 0 ? targets : targets.sub(first_index);
+  // A graph can neither wait nor throw. There a bad target gives NaN, and only our own GEMM can
+  // skip tokens, whose number the host does not know.
+  const bool captured = is_capturing(targets.device());
+  const auto scored = captured ? std::vector<int64_t>() : scored_tokens(*this, targets, checks);
+  const int64_t ignored = targets.size(0) - std::ssize(scored);
+  const bool skips =
+      !return_entropy && ignored * weight.size(0) > std::ssize(scored) * kGatherColumns;
+  if (score_in_gemm(*this, merge_into(outputs, *this, columns), skips)) return outputs;
   const Tokens tokens = Tokens::of(*this, false);
-  // A graph can neither wait nor throw. There a bad target gives NaN, and no token is skipped.
-  if (!is_capturing(targets.device())) {
-    const std::vector<int64_t> scored = scored_tokens(*this, targets, checks);
-    const int64_t ignored = tokens.size() - std::ssize(scored);
-    if (!return_entropy && ignored * weight.size(0) > std::ssize(scored) * kGatherColumns) {
-      score_only(scored, *this, tokens, columns, outputs);
-      return outputs;
-    }
+  if (skips && !captured) {
+    score_only(scored, *this, tokens, columns, outputs);
+  } else {
+    score(*this, tokens, columns, outputs);
   }
-  score(*this, tokens, columns, outputs);
   return outputs;
 }
 

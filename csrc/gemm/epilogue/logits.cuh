@@ -5,11 +5,21 @@
 
 #include "gemm/epilogue/accumulator.cuh"
 #include "gemm/epilogue/store.cuh"
+#include "gemm/epilogue/tanh.cuh"
 #include "gemm/sm90/kernels.h"
 
 namespace fused_norm::cuda {
 
-// Without kOperands there is neither bias nor mask, whose loads cost registers.
+// For each of a thread's two rows, the bits of exponent that a unit of its logits is worth.
+struct Rates {
+  float of[2];
+};
+
+struct Ignore {
+  FN_KERNEL void operator()(const auto&...) const {}
+};
+
+// Without kOperands there is no bias, mask or cap, which cost registers.
 template <int kTile, bool kOperands>
 class Logits : public Accumulator<kTile> {
   using Base = Accumulator<kTile>;
@@ -43,51 +53,94 @@ class Logits : public Accumulator<kTile> {
 
   // From the accumulator to logits: -inf where they are masked or outside the matrix.
   FN_KERNEL void make(int tile_first) {
-    if (!defers_scale()) each([&](float& x, int) { x *= gemm_.scale; });
-    if (has(Gemm::kBias)) add_bias(tile_first);
+    if (caps()) take_tanh(gemm_.scale * gemm_.inverse_cap);
+    const float factor = caps() ? gemm_.cap : gemm_.scale;
+    if (has(Gemm::kBias)) {
+      add_bias(tile_first, factor);
+    } else if (!defers_scale()) {
+      each([&](float& x, int) { x *= factor; });
+    }
     if (has(Gemm::kMask)) {
       for_each_pair<uint8_t, uint16_t>(Gemm::kMask, tile_first,
                                        [&](float& x, uint32_t pair, int i) {
                                          if ((pair & 0xffU << 8 * i) == 0) x = kMinusInfinity;
                                        });
     }
-    if (tile_first + kTile > (gemm_.causal ? min(gemm_.n, first_row + 1) : gemm_.n)) {
-      int kept[2];
+    hide_outside(tile_first, gemm_.causal);
+  }
+
+  // Given all at once, the compiler starts so many that registers spill. It cannot see that the
+  // branches between them are always taken.
+  FN_KERNEL void take_tanh(float factor) {
+    constexpr int kTogether = 16;
 #pragma unroll
-      for (int h = 0; h < 2; ++h) {
-        kept[h] = (gemm_.causal ? min(gemm_.n, row(h) + 1) : gemm_.n) - first_column(tile_first);
-      }
-      each([&](float& x, int e) { x = column(e) < kept[half(e)] ? x : kMinusInfinity; });
+    for (int first = 0; first < kTile / 2; first += kTogether) {
+      if (gemm_.k + first == 0) continue;
+#pragma unroll
+      for (int e = first; e < first + kTogether; ++e)
+        values[e] = hyperbolic_tangent(values[e] * factor);
     }
   }
 
+  FN_KERNEL void hide_outside(int tile_first, bool causal) {
+    if (tile_first + kTile <= (causal ? min(gemm_.n, first_row + 1) : gemm_.n)) return;
+    int kept[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h)
+      kept[h] = (causal ? min(gemm_.n, row(h) + 1) : gemm_.n) - first_column(tile_first);
+    each([&](float& x, int e) { x = column(e) < kept[half(e)] ? x : kMinusInfinity; });
+  }
+
   // Takes this thread's logits into its totals, whose maxima a row's four lanes share, and with
-  // kWeights leaves each one's w in its place. Calls rescale(half, step) before the sums so far
-  // take that MaximumStep, and then visit(element, w, log2 w).
-  template <bool kWeights = true, class Rescale, class Visit>
-  FN_KERNEL void absorb(Totals (&totals)[2], Rescale rescale, Visit visit) {
-    float maxima[4] = {totals[0].maximum, values[1], totals[1].maximum, values[3]};
-    each([&](float& x, int e) { maxima[e % 4] = fmaxf(maxima[e % 4], x); });
-    const float c = rate();
-    float shifts[2];
-    float sums[4] = {};
+  // kWeights leaves each one's w in its place. Its two steps follow.
+  template <bool kWeights = true>
+  FN_KERNEL void absorb(Totals (&totals)[2]) {
+    const Rates rates{{rate(), rate()}};
+    raise(totals, rates);
+    add_weights<kWeights>(totals, rates);
+  }
+
+  // Moves the totals to maxima that cover the tile. Calls rescale(half, step) before a sum takes
+  // that MaximumStep.
+  template <class Rescale = Ignore>
+  FN_KERNEL void raise(Totals (&totals)[2], const Rates& rates, Rescale rescale = {}) {
+    float maxima[4] = {values[0], values[1], values[2], values[3]};
+    each([&](float& x, int e) {
+      if (e >= 4) maxima[e % 4] = fmaxf(maxima[e % 4], x);
+    });
+    raise(totals, {fmaxf(maxima[0], maxima[1]), fmaxf(maxima[2], maxima[3])}, rates, rescale);
+  }
+  // The same, given this thread's largest logits.
+  template <class Rescale = Ignore>
+  static FN_KERNEL void raise(Totals (&totals)[2], const float (&own)[2], const Rates& rates,
+                              Rescale rescale = {}) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float maximum =
-          Base::template across_lanes<Max>(fmaxf(maxima[2 * h], maxima[2 * h + 1]));
-      shifts[h] = shift_for(maximum);
-      const MaximumStep step = totals[h].step_to(maximum, c);
+      const float maximum = Base::template across_lanes<Max>(fmaxf(totals[h].maximum, own[h]));
+      const MaximumStep step = totals[h].step_to(maximum, rates.of[h]);
       rescale(h, step);
-      sums[2 * h] = totals[h].sum * step.factor;
-      totals[h].maximum = maximum;
+      totals[h] = {maximum, totals[h].sum * step.factor};
     }
+  }
+
+  // Calls visit(element, w, log2 w).
+  template <class Visit>
+  FN_KERNEL void each_weight(const Totals (&totals)[2], const Rates& rates, Visit visit) {
+    const float shifts[2] = {shift_for(totals[0].maximum), shift_for(totals[1].maximum)};
     each([&](float& x, int e) {
-      const float exponent = (x - shifts[half(e)]) * c;
-      const float weight = power_of_two(exponent);
+      const float exponent = (x - shifts[half(e)]) * rates.of[half(e)];
+      visit(e, power_of_two(exponent), exponent);
+    });
+  }
+
+  template <bool kWeights = true, class Visit = Ignore>
+  FN_KERNEL void add_weights(Totals (&totals)[2], const Rates& rates, Visit visit = {}) {
+    float sums[4] = {totals[0].sum, 0, totals[1].sum, 0};
+    each_weight(totals, rates, [&](int e, float weight, float exponent) {
       visit(e, weight, exponent);
       // In place, no exponential waits for a free register.
       if constexpr (kWeights) {
-        x = weight;
+        values[e] = weight;
       } else {
         sums[e % 4] += weight;
       }
@@ -95,10 +148,6 @@ class Logits : public Accumulator<kTile> {
     if constexpr (kWeights) each([&](float& x, int e) { sums[e % 4] += x; });
     totals[0].sum = sums[0] + sums[1];
     totals[1].sum = sums[2] + sums[3];
-  }
-  template <bool kWeights = true>
-  FN_KERNEL void absorb(Totals (&totals)[2]) {
-    absorb<kWeights>(totals, [](int, const MaximumStep&) {}, [](int, float, float) {});
   }
 
   // After `absorb`, the lanes that share a row have one maximum, and each a part of the sum.
@@ -170,6 +219,7 @@ class Logits : public Accumulator<kTile> {
 
  private:
   FN_KERNEL bool has(int slot) const { return kOperands && gemm_.has(slot); }
+  FN_KERNEL bool caps() const { return kOperands && gemm_.cap != 0; }
 
   // To the logarithms of the probabilities, in a base that the two factors choose.
   FN_KERNEL void subtract_totals(const Totals (&whole_rows)[2], float per_logit, float per_bit) {
@@ -181,16 +231,16 @@ class Logits : public Accumulator<kTile> {
 
   // Within bounds that keep rate() a normal number.
   FN_KERNEL bool defers_scale() const {
-    return !has(Gemm::kBias) && gemm_.scale > 0x1p-60F && gemm_.scale < 0x1p60F;
+    return !has(Gemm::kBias) && !caps() && gemm_.scale > 0x1p-60F && gemm_.scale < 0x1p60F;
   }
 
-  FN_KERNEL void add_bias(int tile_first) {
+  FN_KERNEL void add_bias(int tile_first, float factor) {
     visit_narrow(gemm_.batch.dtype(Gemm::kBias), [&]<class T>(T) {
       using Element = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
       using Pair = std::conditional_t<sizeof(T) == 2, uint32_t, unsigned long long>;
       for_each_pair<Element, Pair>(Gemm::kBias, tile_first, [&](float& x, Pair pair, int i) {
         const auto word = static_cast<uint32_t>(uint64_t{pair} >> (sizeof(T) == 2 ? 0 : 32 * i));
-        x = fmaf(Packing<T>::unpack(word, i), gemm_.bias_scale, x);
+        x = fmaf(x, factor, Packing<T>::unpack(word, i));
       });
     });
   }

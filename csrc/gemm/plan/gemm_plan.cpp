@@ -105,8 +105,9 @@ int choose_slices(int64_t row_blocks, int tiles, const GemmProblem& problem,
   int best = 1;
   int64_t least = INT64_MAX;
   for (int waves = 1; waves <= kMostWaves; ++waves) {
-    const auto slices = static_cast<int>(
-        std::clamp<int64_t>(int64_t{waves} * device.multiprocessors / row_blocks, 1, tiles));
+    const auto slices =
+        static_cast<int>(std::clamp<int64_t>(int64_t{waves} * device.multiprocessors / row_blocks,
+                                             1, std::min(tiles, problem.max_slices)));
     const int64_t cost = ceil_div(row_blocks * slices, device.multiprocessors) *
                          (ceil_div(tiles, slices) * (problem.k + 256) + kStartInK);
     // Blocks that start together share what they read, which is worth a few idle multiprocessors.
@@ -127,7 +128,7 @@ void shape_slices(GemmPlan& plan, const GemmProblem& problem, const DeviceFacts&
   const auto tiles = static_cast<int>(ceil_div(problem.n, plan.tile));
   const int slices =
       request.slices.value_or(choose_slices(problem.batch * row_blocks, tiles, problem, device));
-  plan.tiles_per_slice = ceil_div(tiles, slices);
+  plan.tiles_per_slice = ceil_div(tiles, std::min(slices, problem.max_slices));
   plan.slices = ceil_div(tiles, plan.tiles_per_slice);
   constexpr int64_t kBandBytes = 32 << 20;
   const auto band =
@@ -159,8 +160,9 @@ double rescale_time(const GemmProblem& problem, const DeviceFacts& device) {
 GemmKind choose_kind(const GemmProblem& problem, const DeviceFacts& device,
                      int64_t workspace_bytes) {
   if (problem.log_prob) {
-    return reduce_time(problem, device) <= workspace_time(problem) ? GemmKind::kReduce
-                                                                   : GemmKind::kWorkspace;
+    return problem.many_steps || reduce_time(problem, device) <= workspace_time(problem)
+               ? GemmKind::kReduce
+               : GemmKind::kWorkspace;
   }
   // One row would use a 64th of each WGMMA.
   if (problem.m == 1 && (problem.n > 256 || problem.copied)) return GemmKind::kWorkspace;
@@ -246,8 +248,9 @@ int choose_recompute_groups(GemmPlan plan, const GemmProblem& problem, const Dev
 void divide_shared_memory(GemmPlan& plan, const GemmProblem& problem, const DeviceFacts& device,
                           const GemmRequest& request) {
   const auto k = static_cast<int>(problem.k);
-  const bool alone = (plan.kind == GemmKind::kReduce || plan.kind == GemmKind::kRescale) &&
-                     count_blocks(problem, plan.groups) * plan.slices <= device.multiprocessors;
+  const bool alone = plan.kind == GemmKind::kReduce ||
+                     (plan.kind == GemmKind::kRescale &&
+                      count_blocks(problem, plan.groups) * plan.slices <= device.multiprocessors);
   const int room = !alone && shares_multiprocessor(plan, k) ? kHalfSharedBytes : kMaxSharedBytes;
   const auto most = [&](int& count, std::optional<int> requested, int low, int high) {
     count = requested.value_or(high);

@@ -30,7 +30,7 @@ enum class GemmKind : uint8_t {
   kWorkspace,
   kSinglePass,  // a row's logits stay in the registers of a block or a cluster
   kRecompute,   // the GEMM is computed for the statistics, and again for the result
-  kReduce,      // statistics alone, for linear_log_prob
+  kReduce,      // a few numbers for each slice of a row; see Head
   kRescale,  // the result first holds values relative to partial maxima, and a second pass follows
   kLinear,   // no softmax; see Linear
   kDecode,   // the same for a few rows; see DecodePlan
@@ -46,6 +46,9 @@ struct GemmProblem {
   bool aligned = true;  // the operands suit cuBLAS's fast kernels
   bool half_result = false;
   bool copied = false;  // a fused plan would first copy an operand
+  // Of a head.
+  bool many_steps = false;  // the workspace would take several launches more
+  int max_slices = 1 << 30;
 };
 
 struct GemmPlan {

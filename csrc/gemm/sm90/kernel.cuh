@@ -15,9 +15,14 @@ struct EpilogueDefaults {
   static constexpr bool kResident = false;
   // Whether a task is one tile. Then blocks are persistent; otherwise each has a single task.
   static constexpr bool kOneTile = false;
+  static constexpr bool kPersistent = false;  // though a task is more; a block may then have none
   // If not 0, the producer is a whole warpgroup and leaves each consumer thread so many registers.
   static constexpr int kRegisters = 0;
 
+  template <class Arguments>
+  static FN_KERNEL const TileScheduler& scheduler(const Arguments& arguments) {
+    return arguments.scheduler;
+  }
   // Runs in every thread, before the block's first barrier.
   template <class Arguments>
   static FN_KERNEL void initialize(const Arguments&, std::byte*) {}
@@ -38,9 +43,10 @@ struct EpilogueDefaults {
 
 template <class Epilogue, class Ring>
 FN_KERNEL void run_producer(const typename Epilogue::Arguments& arguments, Ring& mainloop) {
+  const TileScheduler& scheduler = Epilogue::scheduler(arguments);
 #pragma unroll 1
-  for (uint32_t index = blockIdx.x; index < arguments.scheduler.tasks(); index += gridDim.x) {
-    const Task task = arguments.scheduler.task(index);
+  for (uint32_t index = blockIdx.x; index < scheduler.tasks(); index += gridDim.x) {
+    const Task task = scheduler.task(index);
     const typename Epilogue::Operands operands(arguments, task);
     if constexpr (Epilogue::kResident) mainloop.load_resident(operands, task.first_row);
     const int end = Epilogue::live_end(arguments, task);
@@ -60,11 +66,13 @@ FN_KERNEL void run_consumer(const typename Epilogue::Arguments& arguments, Ring&
                             std::byte* shared) {
   Epilogue epilogue(arguments, shared, mainloop.warp());
   epilogue.start(mainloop);
-  const uint32_t tasks = arguments.scheduler.tasks();
+  const TileScheduler& scheduler = Epilogue::scheduler(arguments);
+  const uint32_t tasks = scheduler.tasks();
   uint32_t index = blockIdx.x;
+  if (Epilogue::kPersistent && index >= tasks) return;
 #pragma unroll 1
   do {
-    const Task task = arguments.scheduler.task(index);
+    const Task task = scheduler.task(index);
     index += gridDim.x;
     epilogue.begin(task);
     const int live_end = Epilogue::live_end(arguments, task);
@@ -82,7 +90,7 @@ FN_KERNEL void run_consumer(const typename Epilogue::Arguments& arguments, Ring&
       } while (!Epilogue::kOneTile && (first += Epilogue::kTile) < end);
       epilogue.end_pass(task, pass);
     }
-  } while (Epilogue::kOneTile && index < tasks);
+  } while ((Epilogue::kOneTile || Epilogue::kPersistent) && index < tasks);
   epilogue.close();
 }
 

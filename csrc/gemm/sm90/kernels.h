@@ -33,7 +33,7 @@ struct LinearArguments {
 
 // These take the arguments of their name. Where they were not compiled for sm_90a, they are empty
 // and allow one thread.
-const void* softmax_kernel_for(const GemmPlan& plan, bool has_bias_or_mask);
+const void* softmax_kernel_for(const GemmPlan& plan, bool has_bias_mask_or_cap);
 const void* linear_kernel_for(const LinearArguments& arguments);
 
 // Takes a SumNorm, and a thread for each of its slots, which it marks as empty.
@@ -41,9 +41,6 @@ const void* empty_slots_kernel();
 
 // Takes AttentionHeads. It runs on any card.
 const void* attention_heads_kernel(DType dtype);
-
-// Takes a LogProbMerge, and a warp for each token.
-const void* merge_kernel();
 
 // Takes a RescalePass, and its warps.
 const void* rescale_pass_kernel(DType dtype);

@@ -4,9 +4,10 @@
 #include <array>
 #include <map>
 #include <tuple>
+#include <utility>
 
 #include "cuda/launch.h"
-#include "gemm/sm90/kernels.h"
+#include "gemm/sm90/head_kernels.h"
 
 namespace fused_norm::cuda {
 namespace {
@@ -78,22 +79,34 @@ uint32_t resident_blocks(const void* kernel, const LaunchShape& shape, const Str
   return std::max(clusters, 1) * shape.cluster.x;
 }
 
-// So many consecutive tasks wait for each other, and must run `together`.
+// So many consecutive tasks wait for each other, and must run `together`. Where only the device
+// knows the tasks, the launch `fills_card`.
 template <class Arguments>
 void launch_tasks(const void* kernel, Arguments& arguments, const Stream& stream,
-                  uint32_t together = 1) {
+                  uint32_t together = 1, bool fills_card = false) {
   const GemmPlan& plan = arguments.plan;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes));
-  const bool linear = plan.kind == GemmKind::kLinear;
-  LaunchShape shape{dim3(arguments.scheduler.tasks()),
-                    dim3(plan.groups * kGroupThreads + (linear ? kGroupThreads : kWarpSize)),
-                    dim3(plan.cluster()), plan.shared_bytes(arguments.gemm.k)};
-  if (linear || plan.kind == GemmKind::kSinglePass)
-    shape.grid.x =
-        std::min(shape.grid.x, resident_blocks(kernel, shape, stream) / together * together);
+  const bool lends_registers = plan.kind == GemmKind::kLinear || plan.kind == GemmKind::kReduce;
+  LaunchShape shape{
+      dim3(arguments.scheduler.tasks()),
+      dim3(plan.groups * kGroupThreads + (lends_registers ? kGroupThreads : kWarpSize)),
+      dim3(plan.cluster()), plan.shared_bytes(arguments.gemm.k)};
+  if (lends_registers || plan.kind == GemmKind::kSinglePass) {
+    const uint32_t resident = resident_blocks(kernel, shape, stream) / together * together;
+    shape.grid.x = fills_card ? resident : std::min(shape.grid.x, resident);
+  }
   void* argument = &arguments;
   launch(kernel, shape, &argument, stream);
 }
+
+template <class Argument>
+void launch_short(const void* kernel, int64_t blocks, dim3 block, const Argument& argument,
+                  const Stream& stream) {
+  void* pointer = const_cast<Argument*>(&argument);
+  launch(kernel, {dim3(blocks), block}, &pointer, stream);
+}
+
+constexpr int kMergedPerBlock = 4;  // tokens, with a warp each
 
 }  // namespace
 
@@ -103,8 +116,8 @@ void launch_gemm(const Gemm& gemm, const GemmPlan& plan, const Stream& stream) {
                              TileScheduler(plan, gemm.batch.count, gemm.m, gemm.n),
                              gemm};
   if (gemm.has_aligned_result()) arguments.maps[Gemm::kResult] = tensor_map(gemm, Gemm::kResult);
-  launch_tasks(softmax_kernel_for(plan, gemm.has(Gemm::kBias) || gemm.has(Gemm::kMask)), arguments,
-               stream);
+  const bool operands = gemm.has(Gemm::kBias) || gemm.has(Gemm::kMask) || gemm.cap != 0;
+  launch_tasks(softmax_kernel_for(plan, operands), arguments, stream);
 }
 
 void launch_linear(const Linear& linear, const SumNorm& norm, const AttentionHeads& heads,
@@ -152,12 +165,45 @@ void launch_rescale_pass(const RescalePass& pass, DType dtype, const Stream& str
          &argument, stream);
 }
 
-void launch_merge(const LogProbMerge& merge, const Stream& stream) {
-  constexpr int kTokensPerBlock = 4;
-  void* argument = const_cast<LogProbMerge*>(&merge);
-  launch(merge_kernel(),
-         {dim3(ceil_div(merge.tokens, kTokensPerBlock)), dim3(kWarpSize, kTokensPerBlock)},
-         &argument, stream);
+void launch_gather(const TokenGather& gather, const Stream& stream) {
+  launch_short(head_kernels().gather_tokens, ceil_div(gather.tokens, TokenGather::kTokensPerBlock),
+               TokenGather::kTokensPerBlock * kWarpSize, gather, stream);
+}
+
+void launch_clear_bounds(const Head& head, const Stream& stream) {
+  constexpr int kThreads = 256;
+  launch_short(head_kernels().clear_bounds, ceil_div(head.tokens * Head::kMaxK, kThreads), kThreads,
+               head, stream);
+}
+
+void launch_head(const Gemm& gemm, const Head& head, const GemmPlan& plan, const Stream& stream) {
+  HeadArguments arguments{{{tensor_map(gemm, Gemm::kA), tensor_map(gemm, Gemm::kB)},
+                           plan,
+                           TileScheduler(plan, 1, gemm.m, gemm.n),
+                           gemm},
+                          {},
+                          head};
+  if (head.live != nullptr)
+    arguments.packed = tensor_map({head.packed, int64_t{2} * gemm.k}, gemm.m, gemm.k);
+  launch_tasks(head_kernels().gemms.at(std::to_underlying(head.goal)), arguments, stream, 1,
+               head.live != nullptr);
+}
+
+void launch_merge(const LogProbMerge& merge, const LiveTokens* live, const Stream& stream) {
+  launch_short(head_kernels().merge_partials, ceil_div(merge.tokens, kMergedPerBlock),
+               dim3(kWarpSize, kMergedPerBlock), PartialsMerge{merge, live}, stream);
+}
+
+void launch_choice(const Head& head, const Stream& stream) {
+  if (head.goal == Head::Goal::kDraw) {
+    launch_short(head_kernels().merge_boxes, ceil_div(head.tokens, kMergedPerBlock),
+                 dim3(kWarpSize, kMergedPerBlock), head, stream);
+    return;
+  }
+  // About five times k candidates reach the bound.
+  const bool few = head.k <= 16 && head.tokens > stream.facts().multiprocessors;
+  launch_short(head_kernels().merge_lists, head.tokens, few ? 128 : Head::kMaxMergeThreads, head,
+               stream);
 }
 
 }  // namespace fused_norm::cuda

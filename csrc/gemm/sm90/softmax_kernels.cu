@@ -1,11 +1,9 @@
-#include "gemm/epilogue/merge_lanes.cuh"
 #include "gemm/epilogue/rescale_pass.cuh"
 #include "gemm/sm90/kernels.h"
 #include "gemm/sm90/sm90a.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "gemm/epilogue/recompute.cuh"
-#include "gemm/epilogue/reduce.cuh"
 #include "gemm/epilogue/rescale.cuh"
 #include "gemm/epilogue/single_pass.cuh"
 #endif
@@ -20,17 +18,8 @@ __global__ void FN_BOUNDS((kTile == 256 ? 2 : 4) * kGroupThreads + kWarpSize)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   if constexpr (kKind == GemmKind::kSinglePass) run_gemm<SinglePass<kTile, kOperands>>(arguments);
   if constexpr (kKind == GemmKind::kRecompute) run_gemm<Recompute<kTile, kOperands>>(arguments);
-  if constexpr (kKind == GemmKind::kReduce) run_gemm<Reduce<kTile, kOperands>>(arguments);
   if constexpr (kKind == GemmKind::kRescale) run_gemm<Rescale<kTile, kOperands>>(arguments);
 #endif
-}
-
-__global__ void merge_partials_kernel(const __grid_constant__ LogProbMerge merge) {
-  const int64_t token = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  ptx::wait_for_previous_kernel();
-  if (token >= merge.tokens) return;
-  const Partial all = merge_partials<kWarpSize>(merge.gather(token, threadIdx.x, kWarpSize));
-  if (threadIdx.x == 0) merge.finish(token, all);
 }
 
 template <class T>
@@ -47,7 +36,6 @@ const void* address(bool operands) {
 }  // namespace
 
 const void* softmax_kernel_for(const GemmPlan& plan, bool operands) {
-  if (plan.kind == GemmKind::kReduce) return address<GemmKind::kReduce, kSliceTile>(operands);
   if (plan.kind == GemmKind::kRescale) return address<GemmKind::kRescale, kSliceTile>(operands);
   if (plan.kind == GemmKind::kRecompute) return address<GemmKind::kRecompute, 128>(operands);
   if (plan.tile == 64) return address<GemmKind::kSinglePass, 64>(operands);
@@ -58,10 +46,6 @@ const void* softmax_kernel_for(const GemmPlan& plan, bool operands) {
 const void* rescale_pass_kernel(DType dtype) {
   return reinterpret_cast<const void*>(dtype == DType::kBFloat16 ? &rescale_kernel<__nv_bfloat16>
                                                                  : &rescale_kernel<__half>);
-}
-
-const void* merge_kernel() {
-  return reinterpret_cast<const void*>(&merge_partials_kernel);
 }
 
 }  // namespace fused_norm::cuda
