@@ -10,6 +10,7 @@ import sys
 
 import torch
 from support import forced_gemm_plan, forced_plan, operands
+from test_decode import ATTENTIONS, attention_arguments, conv1d
 from test_gemm_softmax import PLANS, factors
 from test_linear import PLANS as LINEAR_PLANS
 from test_linear import layers
@@ -113,7 +114,18 @@ def linears():
             fused_norm.linear(x, (weight, *others), activation="gelu")
 
 
+def decoding():
+    for m, k, n in [(1, 72, 24), (3, 1032, 1096), (16, 2056, 8), (20, 72, 18000), (64, 264, 40)]:
+        x, skip, weights, biases = layers(m, k, [n, n], torch.bfloat16, "cuda")
+        fused_norm.layer_norm_linear(x, x[0].clone(), x[0].clone(), weights, biases, gated=True)
+        fused_norm.linear(x, weights[0][1:].clone())
+        torch.ops.fused_norm.linear_skip(x, conv1d(weights[0]), skip, biases[0], True)
+    for sizes in ATTENTIONS[:6]:
+        torch.ops.fused_norm.cached_attention(**attention_arguments("cuda", torch.bfloat16, *sizes))
+
+
 PARTS = {
+    "decoding": decoding,
     "linears": linears,
     "blocks": lambda: rows(in_clusters=False),
     "clusters": lambda: rows(in_clusters=True),

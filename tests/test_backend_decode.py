@@ -109,6 +109,31 @@ def test_generate_follows_the_weights(cuda, device):
             parameter.copy_(parameter.flip(0))
 
 
+def test_soak(cuda, device):
+    """10,000 tokens: one CUDA graph fills the same cache 40 times, to the same bits."""
+    if device == "cpu":
+        pytest.skip("needs CUDA graphs")
+    model = language_model("qwen3", cuda).bfloat16()
+    cache = transformers.StaticCache(config=model.config, max_cache_len=300)
+    token, fused = torch.full((5, 1), 3, device=cuda), compiled(model)
+    model(token, **(given := {cache_keyword(model): cache}))
+
+    def step():
+        logits = fused(token, **given).logits
+        token.copy_(logits.argmax(-1))
+        return logits
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        logits = step()
+    runs = []
+    for _ in range(40):
+        cache.reset()
+        token.copy_(torch.arange(3, 8)[:, None])
+        runs.append(torch.stack([graph.replay() or logits.clone() for _ in range(250)]))
+    assert runs[0].isfinite().all() and all(torch.equal(run, runs[0]) for run in runs)
+
+
 def test_only_weights_that_the_graph_leaves_alone_are_loaded_early(device):
     def function(x, a, b, c):
         x = F.linear(F.linear(x, a).sin(), b)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from pretrained import BERT, GPT2, SMOL, error_ratio, load, passages, recording
 from support import check, check_gemm
 
@@ -63,3 +64,24 @@ def test_the_backend_is_as_close_to_float32_as_stock(device, name):
     ratio = error_ratio(compiled(ids).logits, model(ids).logits, exact)
     print(f"{name}: {len(report.fused)} fused, {len(report.left)} left, error ratio {ratio:.2f}")
     assert len(report.fused) >= 2 * model.config.num_hidden_layers and ratio < 1.05
+
+
+@pytest.mark.slow
+@pytest.mark.large
+@pytest.mark.parametrize("name", [GPT2, SMOL])
+def test_generated_logits_are_as_close_to_float32_as_stock(cuda, name):
+    model, tokens = load(name, "AutoModelForCausalLM")
+    ids = passages(tokens).to(cuda)
+    model.to(cuda, torch.bfloat16)
+    options = {"min_new_tokens": 24, "max_new_tokens": 24, "do_sample": False}
+    options |= {"attention_mask": torch.ones_like(ids), "cache_implementation": "static"}
+    config = transformers.CompileConfig(backend="fused_norm")
+    output = model.generate(
+        ids, **options, compile_config=config, output_logits=True, return_dict_in_generate=True
+    )
+    # The first token's logits come from the prompt's pass, which is not compiled.
+    ours, text = torch.stack(output.logits[1:], 1), output.sequences[:, :-1]
+    stock = model(text).logits[:, -23:]
+    ratio = error_ratio(ours, stock, model.float()(text).logits[:, -23:])
+    print(f"{name}: error ratio {ratio:.2f}")
+    assert ratio < 1.05
