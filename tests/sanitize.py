@@ -112,6 +112,18 @@ def linears():
             fused_norm.rms_norm_linear(total, bias, weights, activation="silu", gated=True)
             fused_norm.layer_norm_linear(total, bias, bias, weights, biases)
             fused_norm.linear(x, (weight, *others), activation="gelu")
+            norm = {"norm": "layer", "norm_weight": bias, "norm_bias": bias, "return_sum": True}
+            fused_norm.linear_skip(x, weight.T.contiguous().T, skip, bias, **norm)
+            turn_heads(x, weight)
+    with forced_gemm_plan("cuda", kind="workspace"):
+        turn_heads(x, weight)
+
+
+def turn_heads(x, weight):
+    for dtype, interleaved in [(x.dtype, False), (torch.float32, True)]:
+        cos, sin, norm = (torch.randn(size).to(x.device, dtype) for size in [(300, 16)] * 2 + [64])
+        heads = {"rotary": fused_norm.Rotary(cos, sin, interleaved), "head_size": 64}
+        fused_norm.linear(x, [weight] * 3, head_norm_weight=(norm, norm, None), **heads)
 
 
 def decoding():

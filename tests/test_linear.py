@@ -310,6 +310,18 @@ def test_strided_operands(device, plan):
             check("rms", rows, [weight[:, :128]], None, bias[1:129])
 
 
+@every_plan
+@halves
+def test_transposed_weights(device, dtype, plan):
+    for m, k, n in SHAPES:
+        x, skip, weights, biases = layers(m, k, [n, n], dtype, device)
+        weights = [weight.T.contiguous().T for weight in weights]
+        with forced_gemm_plan(device, **plan):
+            check_norm_of_sum("layer", x, weights[0], skip, biases[0])
+            check(None, x, weights, biases, activation="gelu_tanh")
+            check(None, x, weights, gated=True)
+
+
 @pytest.mark.parametrize(("m", "k", "n"), [(0, 8, 8), (3, 0, 8), (3, 8, 0)])
 def test_empty(device, m, k, n):
     x, skip, (weight,), (bias,) = layers(m, k, [n], bf16, device)

@@ -37,8 +37,9 @@ struct Linear {
   int k = 0;
   DType dtype{};
   Activation activation = Activation::kNone;
-  bool has_bias = false;  // in any layer
-  bool gated = false;     // then the first layer's result is activation(first) * second
+  bool has_bias = false;         // in any layer
+  bool gated = false;            // then the first layer's result is activation(first) * second
+  bool weights_along_n = false;  // then each is [k, n], as in GPT-2's Conv1D
   int layers = 0;
   Layer layer[kMaxLayers];
   AlignedRows input;

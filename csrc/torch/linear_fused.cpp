@@ -21,6 +21,12 @@ bool is_whole_vectors(const at::Tensor& tensor) {
   return tensor.size(-1) % kVectorElements == 0 && is_addressable(tensor, -1);
 }
 
+// `dim` is -1 for k, and -2 for n.
+bool weights_run_along(std::span<const LinearLayer> layers, int64_t dim) {
+  return std::ranges::all_of(layers,
+                             [dim](const auto& each) { return is_addressable(each.weight, dim); });
+}
+
 // A matrix of the tensor's rows, which is a copy only if TMA could not address them.
 at::Tensor as_matrix(const at::Tensor& tensor) {
   const at::Tensor matrix = tensor.reshape({-1, tensor.size(-1)});
@@ -90,7 +96,7 @@ LinearPlan FusedLinear::plan() const {
                                          activation != Activation::kNone, skip.defined());
   const DeviceFacts device = facts_of(input.device());
   problem.fusable &= device.wgmma && input.element_size() == 2 &&
-                     std::ranges::all_of(layers, is_whole_vectors, &LinearLayer::weight);
+                     (weights_run_along(layers, -1) || weights_run_along(layers, -2));
   // A skip that broadcasts would have to be expanded in memory.
   problem.fusable &=
       !skip.defined() || (skip.dtype() == input.dtype() && skip.numel() == problem.m * widths[0]);
@@ -112,6 +118,7 @@ void FusedLinear::run(const LinearPlan& plan, std::span<const at::Tensor> result
                 .dtype = dtype_of(a.scalar_type()),
                 .activation = activation,
                 .gated = gated,
+                .weights_along_n = !weights_run_along(layers, -1),
                 .layers = static_cast<int>(layers.size()),
                 .input = rows_of(a),
                 .skip = rows_of(addend)};
@@ -123,7 +130,7 @@ void FusedLinear::run(const LinearPlan& plan, std::span<const at::Tensor> result
   }
   for (size_t i = 0; i < layers.size(); ++i) {
     const auto& [weight, bias] = layers[i];
-    linear.layer[i] = {.weight = rows_of(weight),
+    linear.layer[i] = {.weight = rows_of(linear.weights_along_n ? weight.t() : weight),
                        .result = i < results.size() ? result_rows(results[i]) : AlignedRows{},
                        .bias = aligned_vector(bias, copies),
                        .n = static_cast<int>(weight.size(0))};

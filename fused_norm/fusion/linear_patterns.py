@@ -44,6 +44,12 @@ def decodes(layers: Sequence[Layer]) -> bool:
     return all(chains.decodes(layer.input, layer.weight) for layer in layers)
 
 
+def is_addressable(weight: Node) -> bool:
+    """Whether our GEMM reads it as it lies: along either dimension, in aligned vectors."""
+    near, far = sorted(map(nodes.typical, value(weight).stride()))
+    return near == 1 and far % 8 == 0
+
+
 def pays(layers: Sequence[Layer], adds: bool = False, turns: bool = False) -> bool:
     """Whether our kernel beats Inductor's way. Without an add or RoPE, there is an activation."""
     if decodes(layers):
@@ -51,10 +57,8 @@ def pays(layers: Sequence[Layer], adds: bool = False, turns: bool = False) -> bo
     x = value(layers[0].input)
     if not x.is_cuda or not torch.cuda.is_available():
         return False
-    for layer in layers:
-        between_rows, along_row = map(nodes.typical, value(layer.weight).stride())
-        if along_row != 1 or between_rows % 8:
-            return False
+    if not all(is_addressable(layer.weight) for layer in layers):
+        return False
     k = nodes.typical(x.shape[-1])
     widths = [nodes.typical(value(layer.weight).shape[0]) for layer in layers]
     rows = nodes.typical(x.numel()) // max(k, 1)

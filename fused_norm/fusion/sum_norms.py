@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from fused_norm._extension import _C
 from fused_norm._operators import LinearSkipArguments, NormArguments, NormLinearArguments
-from fused_norm.fusion import chains, nodes
+from fused_norm.fusion import chains, linear_patterns, nodes
 from fused_norm.fusion.match import Call, nodes_in
 from fused_norm.fusion.nodes import first, name, value
 from fused_norm.fusion.report import Entry, Report
@@ -45,10 +45,9 @@ def pays(call: Any) -> bool:
     if chains.decodes(call.input, call.weight):
         return False
     n, k = map(nodes.typical, weight.shape)
-    between_rows, along_row = map(nodes.typical, weight.stride())
     rows = nodes.typical(x.numel()) // max(k, 1)
     whole = skip.dtype == x.dtype and nodes.typical(skip.numel()) == rows * n
-    aligned = along_row == 1 and between_rows % 8 == 0
+    aligned = linear_patterns.is_addressable(call.weight)
     return whole and aligned and _C.fuses_norm_of_sum(x.device.index, rows, k, n)
 
 

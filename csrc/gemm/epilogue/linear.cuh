@@ -24,7 +24,10 @@ class LinearOperands {
 
   FN_KERNEL Box a(int row, int k_box) const { return {&arguments_.input, {k_box * kBox, row}}; }
   FN_KERNEL Box b(int, int box, int k_box) const {
-    return {&arguments_.weights[places_[box].layer], {k_box * kBox, places_[box].column}};
+    const auto [layer, column] = places_[box];
+    const bool along_n = arguments_.gemm.weights_along_n;
+    return {&arguments_.weights[layer],
+            {along_n ? column : k_box * kBox, along_n ? k_box * kBox : column}};
   }
 
   // All blocks reach their epilogues together, and would wait there for memory. So each of a tile's
@@ -90,11 +93,13 @@ class LinearEpilogue : public EpilogueDefaults {
   FN_KERNEL void multiply(Ring& mainloop) {
     // The warpgroups take turns, so that one of them always feeds the tensor cores.
     const int turns = arguments_.plan.workspace_bytes;
-    mainloop.template multiply_as<kBFloat16, true, true>(tile_.values, [&](int k_box) {
+    const auto meanwhile = [&](int k_box) {
       if (k_box == 0 && arguments_.gemm.has_bias) request_bias();
       if (step_ < Self::kSteps && ((k_box + warp_ / 4) & turns) == 0)
         static_cast<Self*>(this)->step();
-    });
+    };
+    mainloop.template multiply_as<kBFloat16, true, true>(tile_.values, meanwhile,
+                                                         arguments_.gemm.weights_along_n);
     finish_steps();
   }
 

@@ -132,7 +132,8 @@ void launch_linear(const Linear& linear, const SumNorm& norm, const AttentionHea
     arguments.skip = tensor_map(linear.skip, linear.m, linear.layer[0].n);
   for (int i = 0; i < linear.layers; ++i) {
     const Linear::Layer& layer = linear.layer[i];
-    arguments.weights[i] = tensor_map(layer.weight, layer.n, linear.k);
+    arguments.weights[i] = linear.weights_along_n ? tensor_map(layer.weight, linear.k, layer.n)
+                                                  : tensor_map(layer.weight, layer.n, linear.k);
     if (layer.result.data != nullptr)
       arguments.results[i] = tensor_map(layer.result, linear.m, layer.n, true);
   }

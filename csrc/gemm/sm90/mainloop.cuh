@@ -133,12 +133,12 @@ class Mainloop {
     multiply_as<kBFloat16, kAKMajor, kBKMajor>(accumulator, [](int) {});
   }
 
-  // meanwhile(k_box) runs under each stage's WGMMAs.
+  // meanwhile(k_box) runs under each stage's WGMMAs. If `flips_b`, `b` runs the other way.
   template <bool kBFloat16, bool kAKMajor, bool kBKMajor, class Meanwhile>
-  FN_KERNEL void multiply_as(float (&accumulator)[kTile / 2], Meanwhile meanwhile) {
+  FN_KERNEL void multiply_as(float (&accumulator)[kTile / 2], Meanwhile meanwhile,
+                             bool flips_b = false) {
     // Sixteen of k are 32 bytes along a row, or 16 rows; a descriptor counts in 16 bytes.
-    constexpr int kAStep = kAKMajor ? 2 : 128;
-    constexpr int kBStep = kBKMajor ? 2 : 128;
+    constexpr auto step = [](bool k_major) { return k_major ? 2 : 128; };
     int previous = 0;
     int k_box = 0;
     ptx::pin_accumulator(accumulator);
@@ -148,19 +148,22 @@ class Mainloop {
       const uint64_t a = ptx::matrix_descriptor(a_boxes + warp_ / 4 * kBoxBytes);
       const uint64_t b = ptx::matrix_descriptor(stage());
       await_stage();
-      const auto take = [&](auto steps) {
+      const auto take = [&](auto steps, auto b_k_major) {
         ptx::wgmma_fence();
 #pragma unroll
         for (int i = 0; i < steps; ++i) {
-          ptx::wgmma<kBFloat16, kAKMajor, kBKMajor>(accumulator, a + i * kAStep, b + i * kBStep,
-                                                    k_box > 0 || i > 0);
+          ptx::wgmma<kBFloat16, kAKMajor, b_k_major()>(accumulator, a + i * step(kAKMajor),
+                                                       b + i * step(b_k_major), k_box > 0 || i > 0);
         }
         ptx::wgmma_commit();
       };
-      if (k_ - k_box * kBox > kBox / 2) {
-        take(std::integral_constant<int, kBox / 16>{});
+      constexpr std::integral_constant<int, kBox / 16> kWholeBox;
+      if (flips_b) {
+        take(kWholeBox, std::bool_constant<!kBKMajor>{});
+      } else if (k_ - k_box * kBox > kBox / 2) {
+        take(kWholeBox, std::bool_constant<kBKMajor>{});
       } else {
-        take(std::integral_constant<int, kBox / 32>{});
+        take(std::integral_constant<int, kBox / 32>{}, std::bool_constant<kBKMajor>{});
       }
       // The stage before is free once only this one's WGMMAs are left.
       ptx::wgmma_wait<1>();
