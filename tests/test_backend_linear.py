@@ -10,7 +10,7 @@ from graph_support import compiled, operators, ours, rms, small_model, without_c
 from torch.testing import assert_close
 
 from fused_norm import _C, Report
-from fused_norm.fusion import linear_patterns
+from fused_norm.fusion import chains, linear_patterns
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +22,7 @@ def _inference():
 @pytest.fixture
 def always(monkeypatch):
     monkeypatch.setattr(linear_patterns, "pays", lambda *_, **__: True)
+    monkeypatch.setattr(chains, "has_decode_kernels", lambda _: False)
 
 
 def tensors(device, dtype=torch.bfloat16):
@@ -114,7 +115,8 @@ def test_the_cpu_takes_half_precision_gemms_that_it_does_faster(dtype):
 @pytest.mark.parametrize(
     ("family", "expected"),
     [
-        ("llama", {"linear_skip": 4, "norm_linear": 2, "norm": 5}),
+        ("llama", {"linear_skip": 4, "norm_linear": 4, "norm": 5}),
+        ("qwen3", {"linear_skip": 4, "norm_linear": 4, "norm": 5}),
         ("bert", {"linear_skip": 4, "norm_linear": 2, "norm": 5}),
     ],
 )
@@ -128,6 +130,19 @@ def test_models(device, always, family, expected):
     # On CUDA, Inductor keeps the norm of BERT's embeddings. Llama's are stored for linear_skip.
     left = Counter(norm=int((family, device) == ("bert", "cuda")))
     assert Counter(ours(events)) + left == expected
+    assert (output - exact).norm() < 1.1 * (model(ids)[0] - exact).norm()
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [("qwen2", "3 linear layers + RoPE"), ("gemma3_text", "3 linear layers + QK-norm + RoPE")],
+)
+def test_queries_and_keys_turn_in_their_gemm(device, always, family, expected):
+    model, ids = small_model(family, device), torch.randint(3, 99, (2, 17), device=device)
+    exact = model.bfloat16().float()(ids)[0]
+    torch._dynamo.maybe_mark_dynamic(ids, 1)
+    output = without_codegen(model.bfloat16(), report := Report())(ids)[0]
+    assert [what for _, what in report.fused].count(expected) == 2, report
     assert (output - exact).norm() < 1.1 * (model(ids)[0] - exact).norm()
 
 

@@ -3,6 +3,8 @@
 Each takes the norm before it into its prologue, and loads its weights while the others still run.
 """
 
+from typing import Any
+
 import torch
 from torch.fx import Graph, Node
 
@@ -89,5 +91,5 @@ def _take_norm(node: Node) -> str | None:
     return kind
 
 
-def _set(node: Node, **changes: object) -> None:
+def _set(node: Node, **changes: Any) -> None:
     node.args, node.kwargs = tuple((nodes.arguments(node) | changes).values()), {}

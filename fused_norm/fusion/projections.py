@@ -84,7 +84,7 @@ def _leads_only_to(start: Node, end: Node) -> bool:
 
 
 def _replace(layers: list[Layer], turns: dict[Node, _Turn]) -> bool:
-    """With one call, which comes before the first of the results."""
+    """With one call, before the graph's last steps overwrite any operand."""
     if not (call := _call(layers, turns)) or ordering.may_read_late(nodes_in(call)):
         return False
     results = [
@@ -98,7 +98,7 @@ def _replace(layers: list[Layer], turns: dict[Node, _Turn]) -> bool:
     if not all(value(layer.result).is_contiguous() for layer in layers):
         return False
     graph = latest.graph
-    with graph.inserting_before(min(readers)):
+    with graph.inserting_before(max(latest.next, min(results))):
         fused = emit(graph, call, like=layers[0].result)
         for index, (layer, result) in enumerate(zip(layers, results, strict=True)):
             output = Call(operator.getitem, (fused, index))

@@ -75,7 +75,7 @@ def half_of(table: Node, for_heads: bool = False) -> Node:
 
 def _unswapped(heads: Heads) -> Heads:
     source = unsliced(heads.source)
-    if name(source) == "permute" and [*source.args[1]] == SWAP:
+    if name(source) == "permute" and source.args[1] == SWAP:
         return _unswapped(heads._replace(source=first(source), swapped=not heads.swapped))
     return heads._replace(source=source)
 
