@@ -76,7 +76,7 @@ DeviceFacts Stream::query() const {
   facts.hopper = attributes_of(kernel).ptxVersion >= kHopper;
   if (!facts.hopper) return facts;
   facts.wgmma =
-      attributes_of(softmax_kernel_for({GemmKind::kRecompute}, false)).maxThreadsPerBlock >
+      attributes_of(softmax_kernel_for({GemmKind::kRecompute}, Extras::kNone)).maxThreadsPerBlock >
       kWarpSize;
 
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));

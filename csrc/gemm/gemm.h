@@ -6,6 +6,10 @@
 
 namespace fused_norm {
 
+// What a softmax's kernel can do to its logits, each with those before it. They cost registers even
+// where they go unused.
+enum class Extras : uint8_t { kNone, kBiasAndMask, kCap };
+
 struct Gemm {
   enum Slot : int {
     kA,  // [m, k]
@@ -21,10 +25,10 @@ struct Gemm {
   int m = 0;
   int n = 0;
   int k = 0;
-  // Logits are cap(scale * accumulator) + bias. A head has a formula of its own.
+  // Logits are scale * x + bias, where x is the accumulator or, for a soft cap, the tanh of
+  // before_tanh times it. A head has a formula of its own.
   float scale = 1;
-  float cap = 0;  // none
-  float inverse_cap = 0;
+  float before_tanh = 0;
   bool log = false;
   bool causal = false;
   float empty_divisor = 0;  // see divisor_for
@@ -34,6 +38,10 @@ struct Gemm {
   int64_t row_step[kMaxOperands] = {};
 
   FN_HOST_DEVICE bool has(int slot) const { return batch.features.has(slot); }
+  Extras extras() const {
+    if (before_tanh != 0) return Extras::kCap;
+    return has(kBias) || has(kMask) ? Extras::kBiasAndMask : Extras::kNone;
+  }
   // Whether a or b runs along k in memory. If not, it runs along its other dimension.
   FN_HOST_DEVICE bool k_major(int slot) const { return batch.column_step[slot] == 2; }
   // Whether TMA can write the result.

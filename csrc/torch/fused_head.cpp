@@ -47,7 +47,7 @@ void describe_logits(Head& head, const HeadCall& call) {
   const bool deferred = !call.softcap && scale > 0x1p-60 && scale < 0x1p60;
   head.rounds = call.round_logits;
   head.caps = call.softcap.has_value();
-  head.multiplier = deferred ? 1 : static_cast<float>(std::clamp<double>(scale, -FLT_MAX, FLT_MAX));
+  head.multiplier = deferred ? 1 : call.softcap ? normal_float(scale) : static_cast<float>(scale);
   head.unit = static_cast<float>(call.softcap ? *call.softcap * factor : deferred ? scale : 1);
   head.temperature = call.temperature < Head::kLeastTemperature ? 0 : 1;
 }

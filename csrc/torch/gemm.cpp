@@ -156,6 +156,11 @@ at::Tensor aligned_copy(const at::Tensor& tensor) {
   return new_aligned(tensor.sizes(), tensor.scalar_type(), tensor).copy_(tensor);
 }
 
+float normal_float(double factor) {
+  return static_cast<float>(
+      std::copysign(std::clamp<double>(std::abs(factor), FLT_MIN, FLT_MAX), factor));
+}
+
 at::ScalarType logits_dtype(const GemmOperands& job) {
   const auto wide = [](const at::Tensor& t) {
     return t.defined() && t.scalar_type() == at::kDouble;
@@ -259,11 +264,8 @@ void run_fused(GemmOperands job, const GemmPlan& plan, const Head* head) {
   gemm.m = static_cast<int>(a.size(-2));
   gemm.n = static_cast<int>(b.size(-1));
   gemm.k = static_cast<int>(a.size(-1));
-  gemm.scale = static_cast<float>(options.scale);
-  if (options.softcap) {
-    gemm.cap = static_cast<float>(*options.softcap);
-    gemm.inverse_cap = static_cast<float>(1 / *options.softcap);
-  }
+  gemm.scale = static_cast<float>(options.softcap.value_or(options.scale));
+  if (options.softcap) gemm.before_tanh = normal_float(options.scale / *options.softcap);
   gemm.log = options.log;
   gemm.causal = options.is_causal;
   gemm.empty_divisor = options.empty_divisor();

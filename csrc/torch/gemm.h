@@ -21,6 +21,9 @@ at::Tensor addressable(const at::Tensor& tensor);
 // With contiguous rows that TMA can address.
 at::Tensor aligned_copy(const at::Tensor& tensor);
 
+// The nearest float32 that makes NaN of neither 0 nor infinity.
+float normal_float(double factor);
+
 // softmax(a @ b) for a [..., m, k] and b [..., k, n], which broadcast to the result's batch.
 struct GemmOperands {
   at::Tensor a;

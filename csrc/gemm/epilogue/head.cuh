@@ -78,7 +78,7 @@ class HeadEpilogue : public EpilogueDefaults {
   }
 
  protected:
-  using Part = Logits<kTile, false>;
+  using Part = Logits<kTile, Extras::kNone>;
   static constexpr int kBoxes = kTile / kBox;
 
   // Whether the warp has any token.

@@ -19,8 +19,7 @@ struct Ignore {
   FN_KERNEL void operator()(const auto&...) const {}
 };
 
-// Without kOperands there is no bias, mask or cap, which cost registers.
-template <int kTile, bool kOperands>
+template <int kTile, Extras kExtras>
 class Logits : public Accumulator<kTile> {
   using Base = Accumulator<kTile>;
   static constexpr int kBlocks = kTile / 8;
@@ -53,12 +52,11 @@ class Logits : public Accumulator<kTile> {
 
   // From the accumulator to logits: -inf where they are masked or outside the matrix.
   FN_KERNEL void make(int tile_first) {
-    if (caps()) take_tanh(gemm_.scale * gemm_.inverse_cap);
-    const float factor = caps() ? gemm_.cap : gemm_.scale;
+    if (caps()) take_tanh(gemm_.before_tanh);
     if (has(Gemm::kBias)) {
-      add_bias(tile_first, factor);
+      add_bias(tile_first);
     } else if (!defers_scale()) {
-      each([&](float& x, int) { x *= factor; });
+      each([&](float& x, int) { x *= gemm_.scale; });
     }
     if (has(Gemm::kMask)) {
       for_each_pair<uint8_t, uint16_t>(Gemm::kMask, tile_first,
@@ -218,8 +216,8 @@ class Logits : public Accumulator<kTile> {
   }
 
  private:
-  FN_KERNEL bool has(int slot) const { return kOperands && gemm_.has(slot); }
-  FN_KERNEL bool caps() const { return kOperands && gemm_.cap != 0; }
+  FN_KERNEL bool has(int slot) const { return kExtras != Extras::kNone && gemm_.has(slot); }
+  FN_KERNEL bool caps() const { return kExtras == Extras::kCap && gemm_.before_tanh != 0; }
 
   // To the logarithms of the probabilities, in a base that the two factors choose.
   FN_KERNEL void subtract_totals(const Totals (&whole_rows)[2], float per_logit, float per_bit) {
@@ -231,16 +229,16 @@ class Logits : public Accumulator<kTile> {
 
   // Within bounds that keep rate() a normal number.
   FN_KERNEL bool defers_scale() const {
-    return !has(Gemm::kBias) && !caps() && gemm_.scale > 0x1p-60F && gemm_.scale < 0x1p60F;
+    return !has(Gemm::kBias) && gemm_.scale > 0x1p-60F && gemm_.scale < 0x1p60F;
   }
 
-  FN_KERNEL void add_bias(int tile_first, float factor) {
+  FN_KERNEL void add_bias(int tile_first) {
     visit_narrow(gemm_.batch.dtype(Gemm::kBias), [&]<class T>(T) {
       using Element = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
       using Pair = std::conditional_t<sizeof(T) == 2, uint32_t, unsigned long long>;
       for_each_pair<Element, Pair>(Gemm::kBias, tile_first, [&](float& x, Pair pair, int i) {
         const auto word = static_cast<uint32_t>(uint64_t{pair} >> (sizeof(T) == 2 ? 0 : 32 * i));
-        x = fmaf(x, factor, Packing<T>::unpack(word, i));
+        x = fmaf(x, gemm_.scale, Packing<T>::unpack(word, i));
       });
     });
   }

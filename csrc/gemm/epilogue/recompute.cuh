@@ -6,8 +6,8 @@
 
 namespace fused_norm::cuda {
 
-template <int kColumns, bool kOperands>
-class Recompute : public SoftmaxEpilogue<kColumns, kOperands> {
+template <int kColumns, Extras kExtras>
+class Recompute : public SoftmaxEpilogue<kColumns, kExtras> {
  public:
   static constexpr int kPasses = 2;
   static constexpr bool kResident = true;

@@ -7,9 +7,9 @@
 
 namespace fused_norm::cuda {
 
-template <int kColumns, bool kOperands>
-class Rescale : public SoftmaxEpilogue<kColumns, kOperands> {
-  using Base = SoftmaxEpilogue<kColumns, kOperands>;
+template <int kColumns, Extras kExtras>
+class Rescale : public SoftmaxEpilogue<kColumns, kExtras> {
+  using Base = SoftmaxEpilogue<kColumns, kExtras>;
   using Base::gemm_;
   using Base::logits_;
 

@@ -58,9 +58,9 @@ class TotalsExchange {
   uint32_t exchanges_ = 0;
 };
 
-template <int kColumns, bool kOperands>
-class SinglePass : public SoftmaxEpilogue<kColumns, kOperands> {
-  using Base = SoftmaxEpilogue<kColumns, kOperands>;
+template <int kColumns, Extras kExtras>
+class SinglePass : public SoftmaxEpilogue<kColumns, kExtras> {
+  using Base = SoftmaxEpilogue<kColumns, kExtras>;
   using Base::gemm_;
   using Base::logits_;
 

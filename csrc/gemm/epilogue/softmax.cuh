@@ -41,7 +41,7 @@ class BatchedOperands {
   Position matrix_;
 };
 
-template <int kColumns, bool kOperands>
+template <int kColumns, Extras kExtras>
 class SoftmaxEpilogue : public EpilogueDefaults {
  public:
   using Arguments = SoftmaxArguments;
@@ -66,7 +66,7 @@ class SoftmaxEpilogue : public EpilogueDefaults {
 
  protected:
   const Gemm& gemm_;
-  Logits<kTile, kOperands> logits_;
+  Logits<kTile, kExtras> logits_;
   EpilogueStore store_;
   int warp_;
 };

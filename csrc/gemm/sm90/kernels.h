@@ -33,7 +33,7 @@ struct LinearArguments {
 
 // These take the arguments of their name. Where they were not compiled for sm_90a, they are empty
 // and allow one thread.
-const void* softmax_kernel_for(const GemmPlan& plan, bool has_bias_mask_or_cap);
+const void* softmax_kernel_for(const GemmPlan& plan, Extras extras);
 const void* linear_kernel_for(const LinearArguments& arguments);
 
 // Takes a SumNorm, and a thread for each of its slots, which it marks as empty.

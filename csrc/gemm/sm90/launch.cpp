@@ -116,8 +116,7 @@ void launch_gemm(const Gemm& gemm, const GemmPlan& plan, const Stream& stream) {
                              TileScheduler(plan, gemm.batch.count, gemm.m, gemm.n),
                              gemm};
   if (gemm.has_aligned_result()) arguments.maps[Gemm::kResult] = tensor_map(gemm, Gemm::kResult);
-  const bool operands = gemm.has(Gemm::kBias) || gemm.has(Gemm::kMask) || gemm.cap != 0;
-  launch_tasks(softmax_kernel_for(plan, operands), arguments, stream);
+  launch_tasks(softmax_kernel_for(plan, gemm.extras()), arguments, stream);
 }
 
 void launch_linear(const Linear& linear, const SumNorm& norm, const AttentionHeads& heads,
