@@ -85,6 +85,7 @@ def products():
             fused_norm.gemm_softmax(a, b, return_stats=True)
             dtype = torch.float16 if plan["kind"] == "rescale" else torch.float32
             fused_norm.gemm_softmax(a, b, bias=bias, mask=bias > 0, out_dtype=dtype)
+            fused_norm.gemm_softmax(a, b, softcap=5.0)
         print(plan, flush=True)
 
 
@@ -96,9 +97,15 @@ def log_probs():
         with forced_gemm_plan("cuda", kind=kind):
             fused_norm.linear_log_prob(x, head.T, target, head[0], return_entropy=True)
     options = {"softcap": 5.0, "temperature": torch.rand(200, device="cuda") + 0.5}
-    fused_norm.linear_log_prob(x, head.T, target, **options)
-    fused_norm.linear_top_k(x, head.T, 5, head[0], **options)
-    fused_norm.linear_sample(x, head.T, **options)
+    for plan in ({"kind": "workspace"}, {"kind": "reduce"}, {"kind": "reduce", "slices": 1}):
+        with forced_gemm_plan("cuda", **plan):
+            fused_norm.linear_log_prob(x, head.T, target, **options)
+            fused_norm.linear_top_k(x, head.T, 5, head[0], **options)
+            fused_norm.linear_sample(x, head.T, **options)
+            fused_norm.linear_sample(x[:9] * 0, head.T, top_k=64)  # ties fill the lists
+    with forced_gemm_plan("cuda", kind="reduce"):
+        few = torch.cat([target, target * 0 - 100])
+        fused_norm.linear_log_prob(x.repeat(2, 1), head.T, few)
 
 
 def linears():

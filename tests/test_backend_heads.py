@@ -126,6 +126,15 @@ def test_dynamic_shapes_through_inductor():
     assert [what for _, what in report.fused] == [GATHER, ARGMAX]
 
 
+def test_on_cuda_only_the_epilogue_pays(cuda):
+    def score(x, w, _, t):
+        return loss(F.linear(x, w).float(), t), F.linear(x.neg(), w).argmax(-1)
+
+    hopper = torch.cuda.get_device_capability() == (9, 0)
+    for dtype, expected in [(torch.float32, []), (torch.bfloat16, [GATHER, ARGMAX] * hopper)]:
+        assert rewrites(score, *tensors(cuda, dtype, tokens=200, vocabulary=9001)) == expected
+
+
 def test_tokens_chosen_by_their_data(device, always):
     def score(x, w, _, t):
         return picked(F.linear(x[t > 100], w), t[t > 100])

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from fused_norm import _C
 from fused_norm._operators import LogProbArguments, TopKArguments
 from fused_norm.fusion import linear_patterns, nodes, ordering, softmax_patterns
 from fused_norm.fusion.match import Call
@@ -20,7 +21,7 @@ from fused_norm.fusion.report import Entry, Report
 from fused_norm.fusion.rewrite import emit, erase_unread, place_of
 
 aten, operators = torch.ops.aten, torch.ops.fused_norm
-# On a CPU, storing the logits of a smaller head costs less than the operator's call.
+# Storing the logits of a smaller head costs less than the operator's call.
 LEAST_VOCABULARY, LEAST_MULTIPLICATIONS = 8192, 1 << 23
 _NO_INDEX = -(1 << 62)  # an ignore_index that no target has
 
@@ -52,10 +53,16 @@ def rewrite(graph: Graph, report: Report) -> None:
 
 
 def pays(gemm: Node) -> bool:
-    """Not on CUDA, where the operators would pass float32 logits through their workspace."""
-    tokens, vocabulary = map(nodes.typical, value(gemm).shape)
-    work = tokens * vocabulary * nodes.typical(value(nodes.arguments(gemm)["mat2"]).shape[0])
-    return value(gemm).is_cpu and vocabulary >= LEAST_VOCABULARY and work >= LEAST_MULTIPLICATIONS
+    """On CUDA, only in the GEMM's epilogue: a workspace would hold the logits in float32."""
+    head = value(nodes.arguments(gemm)["mat2"])
+    tokens, vocabulary, hidden = map(nodes.typical, (*value(gemm).shape, head.shape[0]))
+    if vocabulary < LEAST_VOCABULARY or tokens * vocabulary * hidden < LEAST_MULTIPLICATIONS:
+        return False
+    if not head.is_cuda or not torch.cuda.is_available():
+        return bool(head.is_cpu)
+    along_row, between_rows = map(nodes.typical, head.stride())
+    aligned = along_row == 1 and between_rows % 8 == 0
+    return aligned and head.dtype in nodes.HALVES and _C.fuses_heads(head.device.index)
 
 
 def _head(node: Node) -> Head | None:

@@ -123,6 +123,9 @@ void bind_gemm_plans(py::module_& module) {
     problem.normalizes = true;
     return plan_compiled(device, problem).normalizes;
   });
+  module.def("fuses_heads", [](int device) {
+    return facts_of(c10::Device(at::kCUDA, static_cast<c10::DeviceIndex>(device))).wgmma;
+  });
   module.def("decodes", [](int device) {
     return runs_decode_kernels(c10::Device(at::kCUDA, static_cast<c10::DeviceIndex>(device)));
   });
