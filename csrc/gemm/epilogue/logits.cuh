@@ -53,10 +53,11 @@ class Logits : public Accumulator<kTile> {
   // From the accumulator to logits: -inf where they are masked or outside the matrix.
   FN_KERNEL void make(int tile_first) {
     if (caps()) take_tanh(gemm_.before_tanh);
+    const float scale = gemm_.scale;  // read in each branch, it makes kRescale spill
     if (has(Gemm::kBias)) {
-      add_bias(tile_first);
+      add_bias(tile_first, scale);
     } else if (!defers_scale()) {
-      each([&](float& x, int) { x *= gemm_.scale; });
+      each([&](float& x, int) { x *= scale; });
     }
     if (has(Gemm::kMask)) {
       for_each_pair<uint8_t, uint16_t>(Gemm::kMask, tile_first,
@@ -232,13 +233,13 @@ class Logits : public Accumulator<kTile> {
     return !has(Gemm::kBias) && gemm_.scale > 0x1p-60F && gemm_.scale < 0x1p60F;
   }
 
-  FN_KERNEL void add_bias(int tile_first) {
+  FN_KERNEL void add_bias(int tile_first, float scale) {
     visit_narrow(gemm_.batch.dtype(Gemm::kBias), [&]<class T>(T) {
       using Element = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
       using Pair = std::conditional_t<sizeof(T) == 2, uint32_t, unsigned long long>;
       for_each_pair<Element, Pair>(Gemm::kBias, tile_first, [&](float& x, Pair pair, int i) {
         const auto word = static_cast<uint32_t>(uint64_t{pair} >> (sizeof(T) == 2 ? 0 : 32 * i));
-        x = fmaf(x, gemm_.scale, Packing<T>::unpack(word, i));
+        x = fmaf(x, scale, Packing<T>::unpack(word, i));
       });
     });
   }
