@@ -91,12 +91,13 @@ class LinearEpilogue : public EpilogueDefaults {
 
   template <class Ring>
   FN_KERNEL void multiply(Ring& mainloop) {
-    // The warpgroups take turns, so that one of them always feeds the tensor cores.
+    // The warpgroups take turns while there is time, so that one always feeds the tensor cores.
     const int turns = arguments_.plan.workspace_bytes;
     const auto meanwhile = [&](int k_box) {
       if (k_box == 0 && arguments_.gemm.has_bias) request_bias();
-      if (step_ < Self::kSteps && ((k_box + warp_ / 4) & turns) == 0)
-        static_cast<Self*>(this)->step();
+      if (step_ == Self::kSteps) return;
+      const bool late = (k_box + Self::kSteps - step_ + 1) * kBox >= arguments_.gemm.k;
+      if (late || ((k_box + warp_ / 4) & turns) == 0) static_cast<Self*>(this)->step();
     };
     mainloop.template multiply_as<kBFloat16, true, true>(tile_.values, meanwhile,
                                                          arguments_.gemm.weights_along_n);

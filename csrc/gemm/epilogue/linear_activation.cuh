@@ -24,35 +24,37 @@ class LinearActivation : public LinearEpilogue<LinearActivation<kColumns, T>, kC
     this->hold_tile(tile_first);
   }
 
-  // One box of a result.
+  // One box of a result. It rounds where the unfused code does.
   FN_KERNEL void step() {
     const Linear& linear = arguments_.gemm;
     uint32_t pairs[kPairs];
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) pairs[i] = this->held_pair(step_, i);
-    visit_activation(linear.activation, [&](auto function) { activate(pairs, function); });
-    if (linear.gated && linear.activation == Activation::kNone)
-      activate(pairs, [](float x) { return x; });
+    visit_activation(linear.activation, [&](auto function) {
+#pragma unroll
+      for (uint32_t& pair : pairs) {
+        const float values[] = {function(Packing<T>::unpack(pair, 0)),
+                                function(Packing<T>::unpack(pair, 1))};
+        pair = Packing<T>::pack(values);
+      }
+    });
+    if (linear.gated) {
+      // A gate's box comes before the one that it multiplies.
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i)
+        pairs[i] =
+            product(pairs[i], step_ == 0 ? held_[kPairs + i] : held_[(kSteps - 1) * kPairs + i]);
+    }
     const auto [layer, column] = linear.place(this->held_column_ + step_ * kBox);
     this->write([&](int i) { return pairs[i]; }, layer, column);
     step_ += linear.gated ? 2 : 1;
   }
 
  private:
-  template <class Function>
-  FN_KERNEL void activate(uint32_t (&pairs)[kPairs], Function function) const {
-    constexpr float kOnes[] = {1, 1};
-#pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
-      // A gate's box comes before the one that it multiplies.
-      const uint32_t up = step_ == 0 ? held_[kPairs + i] : held_[(kSteps - 1) * kPairs + i];
-      const uint32_t factors = arguments_.gemm.gated ? up : Packing<T>::pack(kOnes);
-      float pair[2];
-#pragma unroll
-      for (int j = 0; j < 2; ++j)
-        pair[j] = function(Packing<T>::unpack(pairs[i], j)) * Packing<T>::unpack(factors, j);
-      pairs[i] = Packing<T>::pack(pair);
-    }
+  static FN_KERNEL uint32_t product(uint32_t a, uint32_t b) {
+    using Pair = std::conditional_t<Base::kBFloat16, __nv_bfloat162, __half2>;
+    const Pair pair = reinterpret_cast<const Pair&>(a) * reinterpret_cast<const Pair&>(b);
+    return reinterpret_cast<const uint32_t&>(pair);
   }
 };
 

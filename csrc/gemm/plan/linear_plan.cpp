@@ -46,8 +46,8 @@ double fused_time(const LinearProblem& p, const LinearPlan& plan, const DeviceFa
   const double per_task = (per_box * static_cast<double>(ceil_div(p.k, kBox))) + epilogue;
   const auto waves = static_cast<double>(ceil_div(tasks, blocks));
   double time = kLaunch + std::max(waves * per_task, 1.15 * gemm_transfer_time(p, device));
-  if (p.normalizes) time += plan.normalizes ? 4 : kNextLaunch + pass_time(p, 2, device);
-  if (p.head_size > 0) time += plan.finishes_heads ? 2 : kNextLaunch + pass_time(p, 2, device);
+  if (p.normalizes) time += plan.normalizes ? 6 : kNextLaunch + pass_time(p, 2, device);
+  if (p.head_size > 0) time += plan.finishes_heads ? 4 : kNextLaunch + pass_time(p, 2, device);
   return time;
 }
 
