@@ -1,6 +1,7 @@
 """linear_sample."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -148,6 +149,23 @@ def test_a_row_of_nan_spares_the_others(device, options):
     outputs = fused_norm.linear_sample(x, weight, generator=generator.manual_seed(0), **options)
     assert_all_same_bits([t[::2] for t in outputs], [t[::2] for t in clean])
     assert outputs[1][1::2].isnan().all() and 0 <= outputs[0].min() <= outputs[0].max() < 700
+
+
+@through(32 << 20)
+def test_what_a_part_of_a_sharded_vocabulary_gives(device, plan):
+    x, weight, _ = head((6,), 900, 16, torch.bfloat16, device)
+    each, randomness = x.new_tensor([1, 2, 0.5] * 2), torch.randint(1 << 53, (6, 4), device=device)
+    logits = (x.double() @ weight.double().T / each[:, None]).float()
+    nothing = torch.full((900,), -math.inf, device=device)
+    sample = partial(torch.ops.fused_norm.linear_sample, x, weight, randomness, partial=True)
+    with following(plan, device, x.dtype):
+        for top_k in (None, 7):
+            tokens, chosen, log_sums = sample(temperatures=each, top_k=top_k)
+            torch.testing.assert_close(chosen.view(6, -1), logits.gather(1, tokens.view(6, -1)))
+            torch.testing.assert_close(log_sums, logits.logsumexp(1))
+            assert top_k is None or torch.equal(tokens, logits.topk(top_k).indices)
+            tokens, chosen, log_sums = sample(nothing, top_k=top_k)
+            assert chosen.isneginf().all() and log_sums.isneginf().all() and tokens.max() < 900
 
 
 @pytest.mark.parametrize("tokens", [(), (0,), (2, 0)], ids=str)
