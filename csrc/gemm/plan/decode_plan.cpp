@@ -61,8 +61,8 @@ DecodePlan plan_decode(const DecodeProblem& problem, int multiprocessors, int sh
   const auto budget = std::min<int64_t>(request.workspace_bytes.value_or(wanted), shared_limit);
   const int least = kStep * plan.splits;
   const int steps = ceil_div(problem.k, least);
-  int each = std::min<int>(
-      steps, static_cast<int>(budget / (2 * kGroupColumns * plan.groups * least)) + 1);
+  const int64_t step_bytes = int64_t{2} * kGroupColumns * plan.groups * least;
+  auto each = static_cast<int>(std::min<int64_t>(steps, (budget / step_bytes) + 1));
   for (; each > 1; --each) {
     lay_out(plan, problem, each * least);
     if (plan.shared_bytes <= budget) break;

@@ -124,7 +124,7 @@ void shape_slices(GemmPlan& plan, const GemmProblem& problem, const DeviceFacts&
   plan.tile = kSliceTile;
   // Pairs of blocks share `b`, unless a head's few row blocks would need an empty one for that.
   const int64_t own = ceil_div(problem.m, plan.rows());
-  const bool pairs = own > 1 && !(problem.log_prob && own % 2 == 1 && own < 8);
+  const bool pairs = own > 1 && (!problem.log_prob || own % 2 == 0 || own >= 8);
   plan.m_blocks = request.m_blocks.value_or(pairs && device.max_cluster > 1 ? 2 : 1);
   const int row_blocks = plan.row_blocks(static_cast<int>(problem.m));
   const auto tiles = static_cast<int>(ceil_div(problem.n, plan.tile));
