@@ -23,7 +23,7 @@ def _inference():
 
 @pytest.fixture
 def always(monkeypatch):
-    monkeypatch.setattr(head_patterns, "pays", lambda _: True)
+    monkeypatch.setattr(head_patterns, "pays", lambda *_: True)
 
 
 def tensors(device, dtype=torch.float32, tokens=7, vocabulary=300):
@@ -132,7 +132,7 @@ def test_on_cuda_only_the_epilogue_pays(cuda):
 
     hopper = torch.cuda.get_device_capability() == (9, 0)
     for dtype, expected in [(torch.float32, []), (torch.bfloat16, [GATHER, ARGMAX] * hopper)]:
-        assert rewrites(score, *tensors(cuda, dtype, tokens=200, vocabulary=9001)) == expected
+        assert rewrites(score, *tensors(cuda, dtype, tokens=2000, vocabulary=9001)) == expected
 
 
 def test_tokens_chosen_by_their_data(device, always):

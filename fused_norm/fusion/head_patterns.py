@@ -23,6 +23,8 @@ from fused_norm.fusion.rewrite import emit, erase_unread, place_of
 aten, operators = torch.ops.aten, torch.ops.fused_norm
 # Storing the logits of a smaller head costs less than the operator's call.
 LEAST_VOCABULARY, LEAST_MULTIPLICATIONS = 8192, 1 << 23
+# To check its targets, linear_log_prob waits for the GPU, which then idles for one launch.
+LEAST_LOGITS_FOR_A_WAIT = 1 << 25
 _NO_INDEX = -(1 << 62)  # an ignore_index that no target has
 
 
@@ -52,7 +54,7 @@ def rewrite(graph: Graph, report: Report) -> None:
                 report.fused.append(Entry(where, what))
 
 
-def pays(gemm: Node) -> bool:
+def pays(gemm: Node, reader: Node) -> bool:
     """On CUDA, only in the GEMM's epilogue: a workspace would hold the logits in float32."""
     head = value(nodes.arguments(gemm)["mat2"])
     tokens, vocabulary, hidden = map(nodes.typical, (*value(gemm).shape, head.shape[0]))
@@ -60,6 +62,8 @@ def pays(gemm: Node) -> bool:
         return False
     if not head.is_cuda or not torch.cuda.is_available():
         return bool(head.is_cpu)
+    if name(reader) == "gather" and tokens * vocabulary < LEAST_LOGITS_FOR_A_WAIT:
+        return False
     along_row, between_rows = map(nodes.typical, head.stride())
     aligned = along_row == 1 and between_rows % 8 == 0
     return aligned and head.dtype in nodes.HALVES and _C.fuses_heads(head.device.index)
@@ -123,7 +127,7 @@ def _objection(head: Head, reader: Node) -> str | None:
         return "the logits are used elsewhere"
     if ordering.may_read_late(head.gemm.all_input_nodes):
         return "the graph overwrites an operand"
-    return None if pays(head.gemm) else "Inductor is as fast"
+    return None if pays(head.gemm, reader) else "Inductor is as fast"
 
 
 def _gather(head: Head, node: Node) -> str | None:

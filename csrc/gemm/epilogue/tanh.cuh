@@ -5,9 +5,9 @@
 
 namespace fused_norm::cuda {
 
-// Within 4 ulp at every magnitude: a minimax rational function on [-8, 8]. Hardware's tanh has 11
-// bits, and the library's takes two of the special function unit's turns, which the exponentials
-// beside it are short of.
+// Within 5e-7 of the value at every magnitude: a minimax rational function on [-8, 8]. Hardware's
+// tanh has 11 bits, and the library's takes two of the special function unit's turns, which the
+// exponentials beside it are short of.
 FN_KERNEL float hyperbolic_tangent(float x) {
   asm("min.NaN.xorsign.abs.f32 %0, %0, 0f41000000;" : "+f"(x));
   const float s = x * x;
