@@ -279,6 +279,27 @@ def test_heads_of_many_tokens(cuda, plan, k):
         check_heads(x.view(3, 1500, k), weights, biases, [rotary, rotary, None], norms, 128)
 
 
+def test_steps_have_no_kernels_of_their_own(cuda):
+    x, skip, weights, biases = layers(300, 128, [128] * 3, torch.bfloat16, cuda)
+    rotary = tables(torch.arange(300, device=cuda), 128)
+    heads = {"rotary": rotary, "head_size": 128, "head_norm_weight": [*biases[:2], None]}
+
+    def kernels(kind):
+        with (
+            forced_gemm_plan(cuda, kind=kind),
+            torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile,
+        ):
+            normalized = fused_norm.linear_skip(x, weights[0], skip, norm="rms")
+            fused_norm.linear(normalized, weights, **heads)
+            torch.cuda.synchronize()
+        if not (names := " ".join(event.name for event in profile.events())).count("fused_norm"):
+            pytest.skip("the profiler sees no kernels")
+        return [names.count(f"::{name}_kernel<") for name in ("linear", "row", "heads")]
+
+    assert kernels("workspace") == [0, 1, 1]
+    assert kernels("linear") == [2, 0, 0]
+
+
 @halves
 @pairings
 @pytest.mark.parametrize(("size", "turned"), [(16, 16), (64, 32), (128, 128), (256, 64)])
