@@ -91,13 +91,16 @@ class LinearEpilogue : public EpilogueDefaults {
 
   template <class Ring>
   FN_KERNEL void multiply(Ring& mainloop) {
-    // The warpgroups take turns while there is time, so that one always feeds the tensor cores.
-    const int turns = arguments_.plan.workspace_bytes;
+    // A warpgroup needs a few stages to catch up after a step, and the other must meanwhile keep
+    // the tensor cores busy. So the steps are spread over the tile, and the warpgroups take turns.
+    const int period =
+        max(static_cast<uint32_t>(arguments_.gemm.k) / (kBox * (Self::kSteps + 1)), 1U);
+    int next = warp_ / 4 * (period / 2);
     const auto meanwhile = [&](int k_box) {
       if (k_box == 0 && arguments_.gemm.has_bias) request_bias();
-      if (step_ == Self::kSteps) return;
-      const bool late = (k_box + Self::kSteps - step_ + 1) * kBox >= arguments_.gemm.k;
-      if (late || ((k_box + warp_ / 4) & turns) == 0) static_cast<Self*>(this)->step();
+      if (k_box < next || step_ == Self::kSteps) return;
+      next += period;
+      static_cast<Self*>(this)->step();
     };
     mainloop.template multiply_as<kBFloat16, true, true>(tile_.values, meanwhile,
                                                          arguments_.gemm.weights_along_n);

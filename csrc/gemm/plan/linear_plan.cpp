@@ -46,7 +46,7 @@ double fused_time(const LinearProblem& p, const LinearPlan& plan, const DeviceFa
   const double per_task = (per_box * static_cast<double>(ceil_div(p.k, kBox))) + epilogue;
   const auto waves = static_cast<double>(ceil_div(tasks, blocks));
   double time = kLaunch + std::max(waves * per_task, 1.15 * gemm_transfer_time(p, device));
-  if (p.normalizes) time += plan.normalizes ? 6 : kNextLaunch + pass_time(p, 2, device);
+  if (p.normalizes) time += plan.normalizes ? 60 : kNextLaunch + pass_time(p, 2, device);
   if (p.head_size > 0) time += plan.finishes_heads ? 4 : kNextLaunch + pass_time(p, 2, device);
   return time;
 }
@@ -88,13 +88,14 @@ LinearPlan fused_plan(const LinearProblem& problem, int tile, const DeviceFacts&
   plan.band = ceil_div(request.band.value_or(16), 2) * 2;
   plan.buffers = kMaxBuffers;
   plan.stages = tile == 256 ? 4 : 6;  // all that fit
-  plan.workspace_bytes = request.workspace_bytes.value_or(1);
+  plan.workspace_bytes = request.workspace_bytes.value_or(problem.gated ? 0 : 1);
   if (plan.kind != GemmKind::kLinear || (tile != 128 && tile != 256) || plan.band < 1 ||
       plan.m_blocks < 1 || plan.m_blocks > std::min(2, device.max_cluster)) {
     throw std::invalid_argument("no kernel runs " + to_string(plan));
   }
   plan.slices = static_cast<int>(ceil_div(problem.n, tile));
-  plan.finishes_heads = problem.head_size > 0 && problem.head_size <= tile;
+  plan.finishes_heads = problem.head_size > 0 && problem.head_size <= tile && request.slices != 0 &&
+                        (request.kind || problem.k >= 4096);
   if (!problem.normalizes) return plan;
 
   LinearPlan with_norm = plan;
