@@ -161,6 +161,7 @@ class LinearEpilogue : public EpilogueDefaults {
   uint32_t held_[kHeld] = {};  // the last tile's pairs
   EpilogueStore store_;
   int warp_;
+  int first_column_ = 0;
   int held_row_ = 0;
   int held_column_ = 0;
   int step_;
@@ -180,7 +181,6 @@ class LinearEpilogue : public EpilogueDefaults {
     }
   }
 
-  int first_column_ = 0;
   BoxVector<T> biases_[kBoxes];
 };
 

@@ -6,12 +6,13 @@
 #include "gemm/epilogue/linear_activation.cuh"
 #include "gemm/epilogue/linear_heads.cuh"
 #include "gemm/epilogue/linear_skip_norm.cuh"
+#include "gemm/epilogue/linear_whole_heads.cuh"
 #endif
 
 namespace fused_norm::cuda {
 namespace {
 
-enum class Ending : uint8_t { kActivation, kHeads, kSkip, kSkipNorm };
+enum class Ending : uint8_t { kActivation, kHeads, kSkip, kSkipNorm, kWholeHeads };
 
 template <int kTile, class T, Ending kEnding>
 __global__ void FN_BOUNDS(3 * kGroupThreads)
@@ -19,6 +20,7 @@ __global__ void FN_BOUNDS(3 * kGroupThreads)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   if constexpr (kEnding == Ending::kActivation) run_gemm<LinearActivation<kTile, T>>(arguments);
   if constexpr (kEnding == Ending::kHeads) run_gemm<LinearHeads<kTile, T>>(arguments);
+  if constexpr (kEnding == Ending::kWholeHeads) run_gemm<LinearWholeHeads<kTile, T>>(arguments);
   if constexpr (kEnding == Ending::kSkip) run_gemm<LinearSkip<kTile, T>>(arguments);
   if constexpr (kEnding == Ending::kSkipNorm) run_gemm<LinearSkipNorm<kTile, T>>(arguments);
 #endif
@@ -28,6 +30,7 @@ template <int kTile, class T>
 const void* address(const LinearArguments& arguments) {
   auto* kernel = &linear_kernel<kTile, T, Ending::kActivation>;
   if (arguments.heads.size > 0) kernel = &linear_kernel<kTile, T, Ending::kHeads>;
+  if (arguments.plan.workspace_bytes == 2) kernel = &linear_kernel<kTile, T, Ending::kWholeHeads>;
   if (arguments.gemm.skip.data != nullptr) kernel = &linear_kernel<kTile, T, Ending::kSkip>;
   if (arguments.norm.result.data != nullptr) kernel = &linear_kernel<kTile, T, Ending::kSkipNorm>;
   return reinterpret_cast<const void*>(kernel);
