@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from graph_support import compiled, operators, ours, small_model, without_codegen
-from support import assert_all_same_bits, assert_same_bits
+from support import assert_all_same_bits, assert_same_bits, forced_gemm_plan
 from test_backend_linear import tensors
 
 import fused_norm
@@ -66,7 +66,9 @@ def test_norms_that_join(device, always, case):
 
     x, skip, a, b = tensors(device)
     given = x.repeat(5, 1, 1), skip.repeat(5, 1, 1), a, b[0].clone()
-    assert_all_same_bits(without_codegen(function, report := Report())(*given), function(*given))
+    fused = without_codegen(function, report := Report())
+    with forced_gemm_plan(device, kind="workspace"):  # with or without a norm
+        assert_all_same_bits(fused(*given), function(*given))
     assert joined(report) == expected
 
 

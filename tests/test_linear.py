@@ -340,7 +340,9 @@ def test_the_cpus_own_gemm_in_blocks_of_rows(dtype):
 def test_a_skip_broadcasts(device):
     x, skip, (weight,), _ = layers(6, 16, [8], bf16, device)
     for each in (skip[0], skip[:, :1].float(), skip[0, 0].float()):
-        assert_same_bits(fused_norm.linear_skip(x, weight, each), F.linear(x, weight) + each)
+        check_skip(x, weight, each)
+        with forced_gemm_plan(device, kind="workspace"):
+            assert_same_bits(fused_norm.linear_skip(x, weight, each), F.linear(x, weight) + each)
 
 
 @pytest.mark.parametrize(
