@@ -28,8 +28,9 @@ class Choice {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       const int slice = lane() * kPerLane + i;
+      // nvcc 13.0 leaves members that are not spelled out here undefined.
       slices_[i] = slice < head.slices ? head.shortlists[token * head.slices + slice]
-                                       : Shortlist{Totals::none()};
+                                       : Shortlist{Totals::none(), 0, 0};
     }
 #pragma unroll
     for (int draw = 0; draw < Head::kDraws; ++draw)
