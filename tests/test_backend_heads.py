@@ -43,7 +43,7 @@ def tensors(device, dtype=torch.float32, tokens=7, vocabulary=300):
 def rewrites(function, *arguments, **settings):
     result = without_codegen(function, report := Report(), **settings)(*arguments)
     assert_close(result, function(*arguments), equal_nan=True)
-    return [what for _, what in report.fused if what.startswith("linear")]
+    return [what for _, what in report.fused if what.endswith(("gather", "argmax", "topk"))]
 
 
 def picked(logits, target):
