@@ -13,10 +13,26 @@
 // Addresses in shared memory are those of shared_address.
 namespace fused_norm::cuda::ptx {
 
-// An aligned vector, or zeros unless `wanted`.
-FN_KERNEL void copy_vector(uint32_t target, const std::byte* source, bool wanted) {
-  FN_AMPERE_ASM("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-                "r"(wanted ? 16 : 0) : "memory");
+// These values are computed before what follows, such as a wait, and not where they are used.
+template <class... Values>
+FN_KERNEL void compute_now(Values&... values) {
+  const auto pin = []<class Value>(Value& value) {
+    if constexpr (sizeof(Value) == 8) {
+      asm volatile("" : "+l"(value));
+    } else {
+      asm volatile("" : "+r"(value));
+    }
+  };
+  (pin(values), ...);
+}
+
+// An aligned vector, or zeros unless it `exists`; nothing unless `wanted`.
+FN_KERNEL void copy_vector(uint32_t target, const std::byte* source, bool exists,
+                           bool wanted = true) {
+  FN_AMPERE_ASM(
+      "{ .reg .pred p, q; setp.eq.u32 p, %2, 0; setp.ne.u32 q, %3, 0;\n"
+      "@q cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(target),
+      "l"(source), "r"(uint32_t{exists}), "r"(uint32_t{wanted}) : "memory");
 }
 
 // Closes a group of this thread's copies.
@@ -30,9 +46,8 @@ FN_KERNEL void wait_for_copies() {
   FN_AMPERE_ASM("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Zero unless `wanted`.
-FN_KERNEL uint32_t load_byte_from_l2(const std::byte* address, bool wanted) {
-  uint32_t byte = 0;
+// `byte`, unless it is `wanted`.
+FN_KERNEL uint32_t load_byte_from_l2(const std::byte* address, bool wanted, uint32_t byte) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.cg.u8 %0, [%1]; }"
                : "+r"(byte)
                : "l"(address), "r"(uint32_t{wanted}));

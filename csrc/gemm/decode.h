@@ -6,6 +6,9 @@
 
 namespace fused_norm {
 
+// Of sizes and strides, so that columns and offsets within a row are 32 bits wide.
+inline constexpr int kMaxDecodeExtent = 1 << 28;
+
 // Its parameters have the input's dtype, are aligned, and may be null.
 struct NormPrologue {
   bool present = false;

@@ -13,15 +13,14 @@
 namespace fused_norm {
 namespace {
 
-// Columns and offsets within a row are 32 bits wide.
-constexpr int64_t kMaxDecodeExtent = 1 << 28;
-
 bool runs_along_k(const LinearLayer& layer) {
-  return is_addressable(layer.weight, -1);
+  return layer.weight.stride(0) <= kMaxDecodeExtent && is_addressable(layer.weight, -1);
 }
 
 bool runs_along_n(const LinearLayer& layer) {
-  return layer.weight.size(0) % kGroupColumns == 0 && is_addressable(layer.weight, -2);
+  constexpr int64_t kMaxStride = 1 << 21;
+  return layer.weight.size(0) % kGroupColumns == 0 && layer.weight.stride(1) <= kMaxStride &&
+         is_addressable(layer.weight, -2);
 }
 
 }  // namespace
@@ -108,7 +107,7 @@ Tensors run_decode(const FusedLinear& call, const NormPrologue& prologue, bool c
   PlanControl& control = plan_control();
   const Linear& gemm = decode.gemm;
   decode.plan = plan_decode({gemm.m, gemm.columns<kGroupColumns>(), gemm.k, gemm.gated,
-                             decode.transposed, prologue.present},
+                             decode.transposed, prologue.present, constant_weights},
                             stream.facts().multiprocessors, cuda::decode_shared_limit(stream),
                             control.gemm_request);
   control.last_gemm = {.kind = GemmKind::kDecode, .tile = decode.plan.groups * kGroupColumns};

@@ -15,7 +15,7 @@ from fused_norm.fusion.match import Call
 from fused_norm.fusion.nodes import first, name, value
 from fused_norm.fusion.plain_norms import unsliced
 from fused_norm.fusion.report import Entry, Report
-from fused_norm.fusion.rewrite import emit, erase_unread, place_of
+from fused_norm.fusion.rewrite import emit, erase_unread, place_of, stored
 from fused_norm.fusion.rotations import Heads
 
 aten = torch.ops.aten
@@ -69,7 +69,11 @@ def _replace(kernel: Node) -> str | None:
 
     steps = _common_steps(query, keys.new)
     arguments = {"keys": keys.cache, "values": values.cache, "value": values.new, **steps}
-    arguments |= {"positions": _positions(keys.positions), "mask": mask, "scale": scale}
+    arguments |= {
+        "positions": _positions(keys.positions),
+        "mask": mask and stored(mask),
+        "scale": scale,
+    }
     graph = kernel.graph
     with graph.inserting_before(kernel):
         fused = _emit_write(graph, arguments)

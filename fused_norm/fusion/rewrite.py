@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._inductor import inductor_prims
+from torch._prims_common import make_contiguous_strides_for
 from torch.fx import Graph, Node
 
 from fused_norm import _dispatch
@@ -242,6 +244,19 @@ def emit(graph: Graph, argument: Any, like: Node | None = None) -> Any:
         if like is not None and key in like.meta:
             node.meta[key] = like.meta[key]
     return node
+
+
+def stored(node: Node) -> Node:
+    """A contiguous copy for all that ask. Inductor would compute it anew for each of our calls."""
+    strides = list(make_contiguous_strides_for(value(node).shape))
+    if node.op == "placeholder" or not all(isinstance(stride, int) for stride in strides):
+        return node
+    for user in node.users:
+        if user.target is inductor_prims.force_stride_order and user.args[1] == strides:
+            return user
+    with node.graph.inserting_before(node.next):
+        copy: Node = emit(node.graph, Call(inductor_prims.force_stride_order, (node, strides)))
+    return copy
 
 
 def erase_unread(start: Node) -> None:

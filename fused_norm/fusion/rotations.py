@@ -1,21 +1,19 @@
 """Recognises what is done to queries and keys before attention: QK-norm, and RoPE by halves."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
-from torch._inductor import inductor_prims
-from torch._prims_common import make_contiguous_strides_for
 from torch.fx import Node
 
 from fused_norm.fusion import nodes, plain_norms
 from fused_norm.fusion.match import Call
 from fused_norm.fusion.nodes import first, name, value
 from fused_norm.fusion.plain_norms import PlainNorm, unsliced
-from fused_norm.fusion.rewrite import emit
+from fused_norm.fusion.rewrite import emit, stored
 
 aten = torch.ops.aten
 SWAP = [0, 2, 1, 3]  # of heads and tokens
-_HALF = "fused_norm_half"
+_SHARED = "fused_norm_shared"
 Tables = tuple[Node, Node]  # cos and sin, [batch, tokens, turned], each of two equal halves
 
 
@@ -55,22 +53,20 @@ def rotation(node: Node) -> tuple[Node, Tables] | None:
 
 
 def half_of(table: Node, for_heads: bool = False) -> Node:
-    """One value for each pair, and if `for_heads` a dimension for these.
+    """One value for each pair, and if `for_heads` a dimension for these. All layers share it."""
+    half = _shared(Call(aten.slice.Tensor, (table, -1, 0, _width(table) // 2)))
+    return stored(_shared(Call(aten.unsqueeze.default, (half, 1))) if for_heads else half)
 
-    All layers share one copy. Unless told to store it, Inductor would compute it for each.
-    """
-    for user in nodes.users_beyond(table, nodes.is_view):
-        if user.meta.get(_HALF) == for_heads:
-            return user
-    graph = table.graph
-    with graph.inserting_before(table.next):
-        half: Node = emit(graph, Call(aten.slice.Tensor, (table, -1, 0, _width(table) // 2)))
-        half = emit(graph, Call(aten.unsqueeze.default, (half, 1))) if for_heads else half
-        strides = list(make_contiguous_strides_for(value(half).shape))
-        if all(isinstance(stride, int) for stride in strides):
-            half = emit(graph, Call(inductor_prims.force_stride_order, (half, strides)))
-    half.meta[_HALF] = for_heads
-    return half
+
+def _shared(view: Call) -> Node:
+    source = view.args[0]
+    for user in source.users:
+        if (user.target, user.args, user.meta.get(_SHARED)) == (view.target, view.args, True):
+            return cast(Node, user)
+    with source.graph.inserting_before(source.next):
+        node: Node = emit(source.graph, view)
+    node.meta[_SHARED] = True
+    return node
 
 
 def _unswapped(heads: Heads) -> Heads:

@@ -7,18 +7,20 @@ namespace fused_norm::cuda {
 namespace {
 
 // Before the kernels before this one have ended, the mask may be stale and is only a hint.
-FN_KERNEL void prefetch_cache(const Attention& a, const AttentionTask& task) {
+FN_KERNEL void prefetch_cache(const Attention& a, const AttentionTask& task, KeptChunks& chunks) {
   constexpr int kChunks = 2;
   if constexpr (!ptx::kHopper) return;
-  KeptChunks chunks(a, task);
+  chunks.request_mask();
+  chunks.read_mask();
   const int key = threadIdx.x % kChunkKeys;
   const HeadArray& cache = threadIdx.x % kWarpSize < kChunkKeys ? a.keys : a.values;
-#pragma unroll
+#pragma unroll 1
   for (int i = 0; i < kChunks; ++i) {
     const Chunk chunk = chunks.next(true);
     if ((chunk.kept >> key & 1) == 0) continue;
-    for (int offset = 0; offset < 2 * a.head_size; offset += 128)
-      ptx::prefetch_to_l2(cache.at(task.batch, task.group, chunk.first + key) + offset);
+    const std::byte* row = cache.at(task.batch, task.group, chunk.first + key);
+#pragma unroll 1
+    for (int offset = 0; offset < 2 * a.head_size; offset += 128) ptx::prefetch_to_l2(row + offset);
   }
 }
 
@@ -60,10 +62,11 @@ __global__ void __launch_bounds__(kDecodeThreads, kWidth == kMaxHeadSize ? 1 : 3
   const auto results_of = [&](int warp) { return reinterpret_cast<float*>(memory_of(warp)); };
   const AttentionTask task(a);
   ptx::let_next_kernel_start();
-  prefetch_cache(a, task);
+  KeptChunks chunks(a, task);
+  prefetch_cache(a, task, chunks);
   ptx::wait_for_previous_kernel();
 
-  KeptChunks chunks(a, task);
+  chunks.request_mask();
   const bool invalid = take_new_tokens<T, kWidth>(a, task, shared);
   const int warp = threadIdx.x / kWarpSize;
   Warp own(a, task, shared, memory_of(warp));

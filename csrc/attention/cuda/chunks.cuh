@@ -11,53 +11,54 @@ struct Chunk {
   uint32_t kept;  // a bit for each key; 0 after the last chunk
 };
 
-// The warp's chunks that keep any key. It reads the mask for 32 of them at a time, one a lane.
+// The warp's chunks that keep any key. It reads the mask for four of them at a time, a key a lane.
 class KeptChunks {
  public:
   FN_KERNEL KeptChunks(const Attention& a, const AttentionTask& task)
       : a_(a),
         mask_(a.mask.at(task.batch, 0, task.token)),
-        first_((threadIdx.x / kWarpSize * a.cluster + task.rank) * kChunkKeys) {
-    read_mask();
+        first_((threadIdx.x / kWarpSize * a.cluster + task.rank) * kChunkKeys) {}
+
+  // Of the first four chunks. It passes L1 by, which could keep what was read before the mask was
+  // written.
+  FN_KERNEL void request_mask() {
+    const int lane = threadIdx.x % kWarpSize;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int key = first_ + (2 * i + lane / kChunkKeys) * stride() + lane % kChunkKeys;
+      bytes_[i] = ptx::load_byte_from_l2(mask_ + key, key < a_.length && a_.mask.data != nullptr,
+                                         key < a_.length);
+    }
+  }
+
+  FN_KERNEL void read_mask() {
+    kept_ = __ballot_sync(kAllLanes, bytes_[0] != 0) |
+            uint64_t{__ballot_sync(kAllLanes, bytes_[1] != 0)} << kWarpSize;
   }
 
   // With `near`, only among those whose mask has been read.
   FN_KERNEL Chunk next(bool near = false) {
-    while (true) {
-      if (const uint32_t lanes = __ballot_sync(kAllLanes, kept_ != 0)) {
-        const int lane = __ffs(lanes) - 1;
-        const Chunk chunk{first_ + lane * stride(), __shfl_sync(kAllLanes, kept_, lane)};
-        if (lane == threadIdx.x % kWarpSize) kept_ = 0;
-        return chunk;
-      }
-      if (near || a_.length - first_ <= kWarpSize * stride()) return {};
-      first_ += kWarpSize * stride();
+#pragma unroll 1
+    while (kept_ == 0) {
+      if (near || a_.length - first_ <= 4 * stride()) return {};
+      first_ += 4 * stride();
+      request_mask();
       read_mask();
     }
+    const int shift = (__ffsll(kept_) - 1) & -kChunkKeys;
+    const uint32_t kept = kept_ >> shift & 0xffff;
+    kept_ ^= uint64_t{kept} << shift;
+    return {first_ + shift / kChunkKeys * stride(), kept};
   }
 
  private:
   FN_KERNEL int stride() const { return a_.warps * a_.cluster * kChunkKeys; }
 
-  // Past L1, which could otherwise keep what was read before the mask was written.
-  FN_KERNEL void read_mask() {
-    const int first = first_ + threadIdx.x % kWarpSize * stride();
-    const int count = max(0, min(kChunkKeys, a_.length - first));
-    kept_ = (1U << count) - 1;
-    if (a_.mask.data == nullptr) return;
-    uint32_t bytes[kChunkKeys];
-#pragma unroll
-    for (int i = 0; i < kChunkKeys; ++i)
-      bytes[i] = ptx::load_byte_from_l2(mask_ + first + i, i < count);
-    kept_ = 0;
-#pragma unroll
-    for (int i = 0; i < kChunkKeys; ++i) kept_ |= min(bytes[i], 1U) << i;
-  }
-
   const Attention& a_;
   const std::byte* mask_;
   int first_;
-  uint32_t kept_;
+  uint32_t bytes_[2];
+  uint64_t kept_;
 };
 
 // The keys are the 16 rows of each matrix instruction, and the block's queries its 8 columns. A
@@ -77,6 +78,7 @@ class WarpAttention {
 
   // The next chunk's keys arrive while this one's values are used, and likewise its values.
   FN_KERNEL void run(KeptChunks& chunks) {
+    chunks.read_mask();
     Chunk chunk = chunks.next();
     load(a_.keys, keys_, chunk);
     load(a_.values, values(), chunk);

@@ -8,86 +8,107 @@ namespace fused_norm::cuda {
 template <class T, int kRows>
 class DecodeAccumulator {
  public:
-  explicit FN_KERNEL DecodeAccumulator(const Decode& decode) : decode_(decode) {
+  FN_KERNEL DecodeAccumulator(const Decode& decode, uint32_t ring) : decode_(decode) {
     const DecodePlan& plan = decode.plan;
     const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
-    const int shift = log2_ceil(plan.splits);
+    const int split = warp & (plan.splits - 1);
     const int each = (plan.groups * plan.splits + kDecodeWarps - 1) / kDecodeWarps;
-    split_ = warp & (plan.splits - 1);
-    first_group_ = (warp >> shift) * each;
-    groups_ = min(each, plan.groups - first_group_);
-  }
-
-  // Adds a stage, whose operands are at these addresses.
-  template <bool kTransposed>
-  FN_KERNEL void multiply(uint32_t input, uint32_t weights, int depth) {
-    const DecodePlan& plan = decode_.plan;
-    const int along_k = kTransposed ? plan.weight_pitch : 2;
-    const int along_groups = kTransposed ? kVectorBytes : kGroupColumns * plan.weight_pitch;
-    weights += first_group_ * along_groups +
-               (kTransposed ? lane() * plan.weight_pitch
-                            : lane() % 8 * plan.weight_pitch + lane() / 8 * kVectorBytes);
+    const int first_group = (warp >> log2_ceil(plan.splits)) * each;
+    groups_ = min(each, plan.groups - first_group);
+    const int k = split * kStep;
+    group_step_ = decode.transposed ? kVectorBytes : kGroupColumns * plan.weight_pitch;
+    weights_ =
+        ring + first_group * group_step_ +
+        (decode.transposed ? (k + lane()) * plan.weight_pitch
+                           : lane() % 8 * plan.weight_pitch + 2 * k + lane() / 8 * kVectorBytes);
     // Rows beyond the last repeat it, and their sums are dropped.
-    constexpr int kHeight = kRows == 8 ? 8 : 16;
-    uint32_t rows[kBlocks];
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
-      rows[i] = input + min(16 * i + lane() % kHeight, decode_.gemm.m - 1) * plan.input_pitch +
-                lane() / kHeight * kVectorBytes;
+      const int row = min(kSumRows * i + lane() % kHeight, decode.gemm.m - 1);
+      rows_[i] = ring + plan.input_offset + row * plan.input_pitch + 2 * k +
+                 lane() / kHeight * kVectorBytes;
+      ptx::compute_now(rows_[i]);
     }
-#pragma unroll(kRows > 16 ? 1 : 2)
-    for (int k = split_ * kStep; k < depth; k += plan.splits * kStep) {
-      uint4 a[kBlocks][2];
+    sums_ = (split * min(decode.gemm.m, kSumRows) + lane() / 4) * plan.sums_pitch() +
+            first_group * kGroupColumns + lane() % 4 * 2;
+    ptx::compute_now(groups_, weights_, sums_);
+  }
+
+  FN_KERNEL void clear() {
 #pragma unroll
-      for (int i = 0; i < kBlocks; ++i) {
-        const uint4 first = ptx::load_matrices(rows[i] + 2 * k);
-        a[i][0] = kRows == 8 ? uint4{first.x, 0, first.y, 0} : first;
-        a[i][1] = kRows == 8 ? uint4{first.z, 0, first.w, 0}
-                             : ptx::load_matrices(rows[i] + 2 * k + kStep);
-      }
-      uint4 b[kGroupsPerWarp];
+    for (int i = 0; i < kBlocks * kGroupsPerWarp * 4; ++i) values_[i / 16][i / 4 % 4][i % 4] = 0;
+  }
+
+  FN_KERNEL void multiply(const Cursor& at) {
+    if (groups_ <= 0) return;
+    if (decode_.transposed) return multiply<kGroupsPerWarp, true>(at);
+    if (groups_ > 2) return multiply<kGroupsPerWarp, false>(at);
+    groups_ == 2 ? multiply<2, false>(at) : multiply<1, false>(at);
+  }
+
+  // Moves a block of kSumRows rows to `sums`, which is [splits, rows, sums_pitch].
+  FN_KERNEL void hand_over(int block, float* sums) const {
+#pragma unroll
+    for (int half = 0; half < kHeight / 8; ++half) {
+      float* row = sums + sums_ + 8 * half * decode_.plan.sums_pitch();
 #pragma unroll
       for (int g = 0; g < kGroupsPerWarp; ++g) {
-        if (g < groups_)
-          b[g] = ptx::load_matrices<kTransposed>(weights + k * along_k + g * along_groups);
-      }
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-#pragma unroll
-        for (int g = 0; g < kGroupsPerWarp; ++g) {
-#pragma unroll
-          for (int i = 0; i < kBlocks; ++i) {
-            if (g >= groups_) continue;
-            ptx::mma<T>(values_[i][g], a[i][half], half ? b[g].z : b[g].x, half ? b[g].w : b[g].y);
-          }
-        }
+        const float* pair = values_[block][g] + 2 * half;
+        if (g < groups_ && 8 * half + lane() / 4 < decode_.gemm.m)
+          *reinterpret_cast<float2*>(row + g * kGroupColumns) = {pair[0], pair[1]};
       }
     }
   }
 
-  // Moves the eight rows from `first` on to `sums`, which is [splits, height, sums_pitch].
-  FN_KERNEL void hand_over(int first, float* sums, int height) {
-    const int row = lane() / 4;
-    sums += (split_ * height + row) * decode_.plan.sums_pitch() + first_group_ * kGroupColumns +
-            lane() % 4 * 2;
-#pragma unroll
-    for (int g = 0; g < kGroupsPerWarp; ++g) {
-      float* pair = values_[first / 16][g] + first / 8 % 2 * 2;
-      if (g < groups_ && row < height)
-        *reinterpret_cast<float2*>(sums + g * kGroupColumns) = {pair[0], pair[1]};
-    }
-  }
+  static constexpr int kBlocks = ceil_div(kRows, kSumRows);
 
  private:
-  static constexpr int kBlocks = ceil_div(kRows, 16);
+  static constexpr int kHeight = kRows == 8 ? 8 : 16;
 
   static FN_KERNEL int lane() { return threadIdx.x % kWarpSize; }
 
+  // Groups beyond the warp's last repeat it.
+  template <int kGroups, bool kTransposed>
+  FN_KERNEL void multiply(const Cursor& at) {
+    const DecodePlan& plan = decode_.plan;
+    const int input_step = decode_.norm.present ? 2 * plan.slab_depth() : plan.slab_bytes;
+    uint32_t input = decode_.norm.present ? at.slab * input_step : at.offset(plan);
+    uint32_t weights = weights_ + at.offset(plan);
+#pragma unroll(kGroups* kBlocks > 2 ? 1 : 2)
+    for (int slab = at.slab, end = at.end(plan); slab < end; ++slab) {
+      uint4 a[kBlocks][2];
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i) {
+        const uint4 first = ptx::load_matrices(rows_[i] + input);
+        a[i][0] = kRows == 8 ? uint4{first.x, 0, first.y, 0} : first;
+        a[i][1] = kRows == 8 ? uint4{first.z, 0, first.w, 0}
+                             : ptx::load_matrices(rows_[i] + input + kStep);
+      }
+      uint4 b[kGroups];
+#pragma unroll
+      for (int g = 0; g < kGroups; ++g)
+        b[g] = ptx::load_matrices<kTransposed>(weights + min(g, groups_ - 1) * group_step_);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+#pragma unroll
+        for (int g = 0; g < kGroups; ++g) {
+#pragma unroll
+          for (int i = 0; i < kBlocks; ++i)
+            ptx::mma<T>(values_[i][g], a[i][half], half ? b[g].z : b[g].x, half ? b[g].w : b[g].y);
+        }
+      }
+      input += input_step;
+      weights += plan.slab_bytes;
+    }
+  }
+
   const Decode& decode_;
-  int split_;
-  int first_group_;
   int groups_;
-  float values_[kBlocks][kGroupsPerWarp][4] = {};
+  int group_step_;
+  uint32_t weights_;
+  uint32_t rows_[kBlocks];
+  int sums_;
+  float values_[kBlocks][kGroupsPerWarp][4];
 };
 
 }  // namespace fused_norm::cuda

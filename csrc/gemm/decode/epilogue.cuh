@@ -7,93 +7,95 @@
 
 namespace fused_norm::cuda {
 
-// Of every eight rows a warp takes one, and of every 32 columns a lane takes one.
-template <class T, int kRows>
+// A thread takes one column of a task, in every few rows.
+template <class T>
 class DecodeEpilogue {
  public:
-  // Requests what `finish` will add, so that it has arrived by then.
-  FN_KERNEL DecodeEpilogue(const Decode& decode, int task) : decode_(decode), task_(task) {
-    const Linear& gemm = decode.gemm;
-    if (!gemm.has_bias && gemm.skip.data == nullptr) return;
-#pragma unroll
-    for (int i = 0; i < kColumns; ++i) {
-      if (!exists(i)) break;
-      const auto [layer, column, valid] = place(i);
-      biases_[i] = ptx::load_element<2>(layer.bias + 2 * column, valid && layer.bias != nullptr);
-#pragma unroll
-      for (int round = 0; round < kRounds; ++round) {
-        skips_[round][i] =
-            ptx::load_element<2>(gemm.skip.data + row(round) * gemm.skip.step + 2 * column,
-                                 valid && gemm.skip.data != nullptr && row(round) < gemm.m);
-      }
-    }
+  explicit FN_KERNEL DecodeEpilogue(const Decode& decode) : decode_(decode) {
+    const int shift = log2_ceil(max(decode.plan.groups * kGroupColumns, kWarpSize));
+    column_ = threadIdx.x & ((1 << shift) - 1);
+    first_row_ = threadIdx.x >> shift;
+    row_step_ = kDecodeThreads >> shift;
+    ptx::compute_now(column_, first_row_, row_step_);
   }
 
-  FN_KERNEL void finish(DecodeAccumulator<T, kRows>& accumulator, float* sums) const {
+  FN_KERNEL void begin(int task) {
+    const int group = ptx::pinned(column_) / kGroupColumns;
+    const auto [index, first] = decode_.gemm.template place<kGroupColumns>(
+        (task * decode_.plan.groups + group) * kGroupColumns);
+    const int column = first + ptx::pinned(column_) % kGroupColumns;
+    const bool exists = group < decode_.plan.groups && column < decode_.gemm.layer[index].n;
+    layer_ = index;
+    offset_ = exists ? 2 * column : -1;
+    ptx::compute_now(layer_, offset_);
+  }
+
+  // Of what `finish` will add first, so that it has arrived by then.
+  FN_KERNEL void request() {
+    bias_ = skips_[0] = skips_[1] = 0;
+    if (!decode_.gemm.has_bias && decode_.gemm.skip.data == nullptr) return;
+    const std::byte* bias = decode_.gemm.layer[layer_].bias;
+    bias_ = ptx::load_element<2>(bias + offset_, offset_ >= 0 && bias != nullptr);
+    skips_[0] = request_skip(first_row_);
+    skips_[1] = request_skip(first_row_ + row_step_);
+  }
+
+  template <class Accumulator>
+  FN_KERNEL void finish(const Accumulator& accumulator, float* sums) {
     const Linear& gemm = decode_.gemm;
-    const int height = min(gemm.m, kDecodeWarps);
+    const AlignedRows result = gemm.layer[layer_].result;
+#pragma unroll 1
+    for (int block = 0; block < Accumulator::kBlocks && block * kSumRows < gemm.m; ++block) {
+      if (block > 0) __syncthreads();
 #pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      if (round * kDecodeWarps >= gemm.m) break;
-      if (round > 0) __syncthreads();
-      accumulator.hand_over(round * kDecodeWarps, sums, height);
+      for (int i = 0; i < Accumulator::kBlocks; ++i) {
+        if (i == block) accumulator.hand_over(i, sums);
+      }
       __syncthreads();
-      if (row(round) >= gemm.m) continue;
-#pragma unroll
-      for (int i = 0; i < kColumns; ++i) {
-        if (!exists(i)) break;
-        const auto [layer, column, valid] = place(i);
-        float x = valid ? total(sums, height, i) + Packing<T>::unpack(biases_[i], 0) : 0;
+#pragma unroll 1
+      for (int own = first_row_; own < min(kSumRows, gemm.m - block * kSumRows); own += row_step_) {
+        const int row = block * kSumRows + own;
+        float x = total(sums, own) + Packing<T>::unpack(bias_, 0);
         const float factor = __shfl_down_sync(kAllLanes, x, kGroupColumns);
-        visit_activation(gemm.activation, [&](auto function) { x = function(x); });
-        x = gemm.gated ? x * factor : x + Packing<T>::unpack(skips_[round][i], 0);
-        const float pair[] = {x, 0};
-        ptx::store(layer.result.data + row(round) * layer.result.step + 2 * column,
+        if (gemm.activation != Activation::kNone)
+          visit_activation(gemm.activation, [&](auto function) { x = function(x); });
+        const float pair[] = {gemm.gated ? x * factor : x + Packing<T>::unpack(skips_[0], 0), 0};
+        ptx::store(result.data + row * result.step + offset_,
                    static_cast<uint16_t>(Packing<T>::pack(pair)),
-                   valid && layer.result.data != nullptr);
+                   offset_ >= 0 && result.data != nullptr);
+        skips_[0] = skips_[1];
+        skips_[1] = request_skip(row + 2 * row_step_);
       }
     }
   }
 
  private:
-  static constexpr int kRounds = kRows / kDecodeWarps;
-  static constexpr int kColumns = kMaxTaskColumns / kWarpSize;
-
-  struct Place {
-    const Linear::Layer& layer;
-    int column;
-    bool valid;
-  };
-
-  static FN_KERNEL int row(int round) { return round * kDecodeWarps + threadIdx.x / kWarpSize; }
-  static FN_KERNEL int column(int i) { return i * kWarpSize + threadIdx.x % kWarpSize; }
-  // For any lane.
-  FN_KERNEL bool exists(int i) const { return i * kWarpSize < decode_.plan.groups * kGroupColumns; }
-
-  FN_KERNEL Place place(int i) const {
-    const int group = column(i) / kGroupColumns;
-    const auto [index, first] = decode_.gemm.template place<kGroupColumns>(
-        (task_ * decode_.plan.groups + group) * kGroupColumns);
-    const Linear::Layer& layer = decode_.gemm.layer[index];
-    const int own = first + column(i) % kGroupColumns;
-    return {layer, own, group < decode_.plan.groups && own < layer.n};
+  FN_KERNEL uint32_t request_skip(int row) const {
+    const AlignedRows& skip = decode_.gemm.skip;
+    row = ptx::pinned(row);
+    return ptx::load_element<2>(skip.data + row * skip.step + offset_,
+                                offset_ >= 0 && skip.data != nullptr && row < decode_.gemm.m);
   }
 
-  FN_KERNEL float total(const float* sums, int height, int i) const {
+  FN_KERNEL float total(const float* sums, int row) const {
     const int pitch = decode_.plan.sums_pitch();
+    const int step = ptx::pinned(min(decode_.gemm.m, kSumRows) * pitch);
+    sums += row * pitch + (offset_ >= 0 ? column_ : 0);
     float parts[kDecodeWarps];
 #pragma unroll
-    for (int split = 0; split < kDecodeWarps; ++split) {
-      const bool used = split < decode_.plan.splits;
-      parts[split] = used ? sums[(split * height + row(0)) * pitch + column(i)] : 0;
-    }
+    for (int split = 0; split < kDecodeWarps; ++split)
+      parts[split] = split < decode_.plan.splits ? sums[split * step] : 0;
     return merge_pairwise<Sum, kDecodeWarps>(parts);
   }
 
   const Decode& decode_;
-  int task_;
-  uint32_t biases_[kColumns] = {};
-  uint32_t skips_[kRounds][kColumns] = {};
+  int column_;  // within a task
+  int first_row_;
+  int row_step_;
+  int layer_;
+  int offset_;  // in bytes within the layer's rows, or -1 beyond its end
+  uint32_t bias_;
+  uint32_t skips_[2];
 };
 
 }  // namespace fused_norm::cuda

@@ -6,72 +6,77 @@
 namespace fused_norm::cuda {
 namespace {
 
-// Fills the ring. As much as can be is requested before the kernels before this one have ended.
-template <class T>
-FN_KERNEL Cursor start(const Decode& decode, Ring& ring, const Prologue<T>& prologue) {
-  const auto request_weights = [&]<bool kHint>() {
-    prologue.template load_parameters<kHint>();
+// Calls visit(cursor) for a block's first stages, and returns the one after.
+template <class Visit>
+FN_KERNEL Cursor for_first_stages(const DecodePlan& plan, int count, Visit visit) {
+  Cursor at{static_cast<int>(blockIdx.x)};
 #pragma unroll 1
-    for (auto [at, i] = std::pair(Cursor(), 0); i < kDecodeStages; at.advance(decode), ++i)
-      ring.load_weights<kHint>(at);
-  };
-  if (!decode.constant_weights) {
-    request_weights.template operator()<true>();
-    ptx::wait_for_previous_kernel();
-  }
-  ptx::let_next_kernel_start();
-  if (decode.constant_weights) {
-    request_weights.template operator()<false>();
-    ptx::wait_for_previous_kernel();
-  } else {
-    prologue.load_parameters();
-  }
-  prologue.load_input();
-  Cursor next;
-#pragma unroll 1
-  for (int i = 0; i < kDecodeStages; next.advance(decode), ++i) {
-    if (!decode.constant_weights) ring.load_weights(next);
-    ring.load_input(next);
-    ptx::commit_copies();
-  }
-  return next;
+  for (; count > 0 && at.exists(plan); at.advance(plan), --count) visit(at);
+  return at;
 }
 
-// Three blocks of different kernels should fit on a multiprocessor, unless there are many rows.
+// With few rows, blocks of two or three kernels share a multiprocessor.
 template <class T, int kRows>
-__global__ void __launch_bounds__(kDecodeThreads, kRows <= 16 ? 3 : 1)
+__global__ void __launch_bounds__(kDecodeThreads, kRows == 8 ? 3 : (kRows == 16 ? 2 : 1))
     decode_kernel(const __grid_constant__ Decode decode) {
   extern __shared__ __align__(128) std::byte shared[];
-  Ring ring(decode, shared);
-  const Prologue<T> prologue(decode, shared);
-  Cursor next = start(decode, ring, prologue);
-  if (decode.norm.present) {
-    ptx::wait_for_copies<kDecodeStages - 1>();
-    __syncthreads();
-    prologue.normalize();
+  const DecodePlan& plan = decode.plan;
+  const NormPrologue& norm = decode.norm;
+  const uint32_t ring = ptx::shared_address(shared);
+  if (decode.constant_weights) ptx::let_next_kernel_start();
+  WeightLoader weights(decode, ring);
+  const auto fill_ring = [&] {
+    return for_first_stages(plan, kDecodeStages, [&](const Cursor& at) { weights.load(at); });
+  };
+  for_first_stages(plan, plan.hinted_stages, [&](const Cursor& at) { weights.load<true>(at); });
+  Cursor next{};
+  if (decode.constant_weights) next = fill_ring();
+  for (const std::byte* parameter : {norm.weight, norm.bias}) {
+    const int offset = threadIdx.x * 32;
+    if (parameter != nullptr && offset < 2 * decode.gemm.k) ptx::prefetch_to_l2(parameter + offset);
   }
-#pragma unroll 1
-  for (Cursor at; at.exists(decode);) {
-    const DecodeEpilogue<T, kRows> epilogue(decode, at.task);
-    DecodeAccumulator<T, kRows> accumulator(decode);
+  const InputLoader<kRows> input(decode, ring);
+  DecodeAccumulator<T, kRows> accumulator(decode, ring);
+  DecodeEpilogue<T> epilogue(decode);
+  epilogue.begin(blockIdx.x);
+  ptx::wait_for_previous_kernel();
+  if (!decode.constant_weights) {
+    ptx::let_next_kernel_start();
+    next = fill_ring();
+  }
+
+  if (!norm.present) {
+    for_first_stages(plan, kDecodeStages, [&](const Cursor& at) { input.load(at); });
+  } else if (plan.prologue_vectors == 1) {
+    PrologueRow<T, 1>(decode).run(shared + plan.input_offset);
+  } else {
+    PrologueRow<T, kPrologueVectors>(decode).run(shared + plan.input_offset);
+  }
+  // One group of copies is awaited for each stage, and the first has the whole ring.
+#pragma unroll
+  for (int i = 0; i < kDecodeStages; ++i) ptx::commit_copies();
+
+  Cursor at{static_cast<int>(blockIdx.x)};
+  while (true) {
+    epilogue.request();
+    accumulator.clear();
 #pragma unroll 1
     do {
       ptx::wait_for_copies<kDecodeStages - 1>();
       __syncthreads();
-      decode.transposed
-          ? accumulator.template multiply<true>(ring.input(at), ring.weights(at), at.depth(decode))
-          : accumulator.template multiply<false>(ring.input(at), ring.weights(at),
-                                                 at.depth(decode));
-      at.advance(decode);
-      if (next.exists(decode)) {
+      accumulator.multiply(at);
+      at.advance(plan);
+      if (next.exists(plan)) {
         __syncthreads();
-        ring.load_weights(next);
-        ring.load_input(next);
-        next.advance(decode);
+        weights.load(next);
+        input.load(next);
+        next.advance(plan);
       }
       ptx::commit_copies();
-    } while (at.k != 0);
-    epilogue.finish(accumulator, reinterpret_cast<float*>(shared + decode.plan.sums_offset));
+    } while (at.slab != 0);
+    epilogue.finish(accumulator, reinterpret_cast<float*>(shared + plan.sums_offset));
+    if (!at.exists(plan)) return;
+    epilogue.begin(at.task);
   }
 }
 

@@ -1,4 +1,7 @@
 // Copies the decode kernel's operands into a ring of stages in shared memory.
+//
+// A scheduler has only two of a block's warps, so each instruction costs several cycles. Whatever
+// does not change from slab to slab is therefore computed once, and before the kernel's wait.
 #pragma once
 
 #include "cuda/sm80.cuh"
@@ -13,124 +16,152 @@ FN_KERNEL int log2_ceil(int count) {
   return 32 - __clz(count - 1);
 }
 
-// A block's threads copy `width` columns of up to kRows rows, of which `valid` columns exist and
-// the rest become zeros. source(row) gives a row's first column, or null to leave the row out.
-// Eight neighbouring lanes take a cache line. With kHint, L2 is asked for it and nothing is copied.
-template <int kRows, bool kHint = false, class Source>
-FN_KERNEL void copy_rows(uint32_t target, int pitch, int rows, int width, int valid,
-                         Source source) {
-  constexpr int kLines = kDecodeThreads / 8;
-  const int line = threadIdx.x / 8;
-  const int shift = log2_ceil(min(rows, kLines));
-  const int first = ((line >> shift) * 8 + threadIdx.x % 8) * kVectorElements;
-  const int stride = (kLines >> shift) * 8 * kVectorElements;
-#pragma unroll
-  for (int i = 0; i < ceil_div(kRows, kLines); ++i) {
-    const int row = (line & ((1 << shift) - 1)) + i * kLines;
-    const std::byte* start = row < rows ? source(row, i) : nullptr;
-    if (start == nullptr) continue;
-#pragma unroll 1
-    for (int column = first; column < width; column += stride) {
-      if constexpr (kHint) {
-        if (column < valid) ptx::prefetch_to_l2(start + 2 * column);
-      } else {
-        ptx::copy_vector(target + row * pitch + 2 * column, start + 2 * column, column < valid);
-      }
-    }
-  }
-}
-
-// A place in the sequence of a block's stages.
+// A stage in the sequence of a block's stages.
 struct Cursor {
-  int task = blockIdx.x;
-  int k = 0;
+  int task;
+  int slab = 0;
   int slot = 0;
 
-  FN_KERNEL void advance(const Decode& decode) {
-    slot = (slot + 1) % kDecodeStages;
-    k += decode.plan.depth;
-    if (k < decode.gemm.k) return;
-    k = 0;
-    task += gridDim.x;
+  FN_KERNEL void advance(const DecodePlan& plan) {
+    slot = (slot + 1) & (kDecodeStages - 1);
+    slab += plan.slabs_per_stage;
+    if (slab < plan.slabs) return;
+    slab = 0;
+    task += plan.blocks;
   }
-  FN_KERNEL bool exists(const Decode& decode) const { return task < decode.plan.tasks; }
-  // Of the stage, in whole steps.
-  FN_KERNEL int depth(const Decode& decode) const {
-    return min(decode.plan.depth, ceil_div(decode.gemm.k - k, kStep) * kStep);
+  FN_KERNEL bool exists(const DecodePlan& plan) const { return task < plan.tasks; }
+  FN_KERNEL int end(const DecodePlan& plan) const {
+    return min(slab + plan.slabs_per_stage, plan.slabs);
+  }
+  FN_KERNEL int offset(const DecodePlan& plan) const {
+    return slot * plan.slabs_per_stage * plan.slab_bytes;
   }
 };
 
-class Ring {
- public:
-  FN_KERNEL Ring(const Decode& decode, const std::byte* shared)
-      : decode_(decode), start_(ptx::shared_address(shared)) {}
+// The vectors that a thread copies of a matrix in each slab: one of each of a few rows.
+// Neighbouring lanes take neighbouring vectors. What lies beyond k becomes zeros.
+template <int kMost>
+struct Share {
+  FN_KERNEL Share(uint32_t start, int rows, int vectors, int pitch) {
+    const int shift = log2_ceil(vectors);
+    vector = threadIdx.x & ((1 << shift) - 1);
+    row = threadIdx.x >> shift;
+    row_step = kDecodeThreads >> shift;
+    count = vector < vectors ? (rows - row + row_step - 1) >> log2_ceil(row_step) : 0;
+    target = start + row * pitch + vector * kVectorBytes;
+    target_step = row_step * pitch;
+    ptx::compute_now(count, target, target_step);
+  }
 
-  FN_KERNEL uint32_t weights(const Cursor& at) const {
-    return start_ + at.slot * decode_.plan.stage_bytes;
+  // source(i, slab) gives the thread's i-th vector, and k(i) its k within a slab. With kHint, L2 is
+  // asked for it and nothing is copied.
+  template <bool kHint, class Source, class Depth>
+  FN_KERNEL void copy(const Decode& decode, const Cursor& at, Source source, Depth k) const {
+    const DecodePlan& plan = decode.plan;
+    if (count <= 0) return;
+    uint32_t to = target + at.offset(plan);
+    int left = decode.gemm.k - at.slab * plan.slab_depth();
+#pragma unroll 1
+    for (int slab = at.slab, end = at.end(plan); slab < end; ++slab) {
+#pragma unroll
+      for (int i = 0; i < kMost; ++i) {
+        if constexpr (kHint) {
+          if (i < count && k(i) < left && vector % 2 == 0) ptx::prefetch_to_l2(source(i, slab));
+        } else {
+          ptx::copy_vector(to + i * target_step, source(i, slab), k(i) < left, i < count);
+        }
+      }
+      to += plan.slab_bytes;
+      left -= plan.slab_depth();
+    }
   }
-  FN_KERNEL uint32_t input(const Cursor& at) const {
-    return decode_.plan.input_offset + (decode_.norm.present ? start_ + 2 * at.k : weights(at));
-  }
+
+  int vector;
+  int row;
+  int row_step;
+  int count;
+  uint32_t target;
+  int target_step;
+};
+
+// A slab's rows are columns of the result or, for transposed weights, steps of k.
+class WeightLoader {
+ public:
+  FN_KERNEL WeightLoader(const Decode& decode, uint32_t ring)
+      : decode_(decode),
+        share_(ring,
+               decode.transposed ? decode.plan.slab_depth() : decode.plan.groups * kGroupColumns,
+               decode.transposed ? decode.plan.groups : decode.plan.slab_depth() / kVectorElements,
+               decode.plan.weight_pitch) {}
 
   template <bool kHint = false>
-  FN_KERNEL void load_weights(const Cursor& at) {
-    if (!at.exists(decode_)) return;
-    if (decode_.transposed) return load_transposed<kHint>(at);
-    const DecodePlan& plan = decode_.plan;
-    copy_rows<kMaxTaskColumns, kHint>(weights(at), plan.weight_pitch, plan.groups * kGroupColumns,
-                                      at.depth(decode_), decode_.gemm.k - at.k,
-                                      [&](int row, int i) -> const std::byte* {
-                                        if (at.k == 0) rows_[i] = weight_row(at.task, row);
-                                        return rows_[i] == nullptr ? nullptr : rows_[i] + 2 * at.k;
-                                      });
-  }
-
-  FN_KERNEL void load_input(const Cursor& at) const {
-    if (!at.exists(decode_) || decode_.norm.present) return;
-    const Linear& gemm = decode_.gemm;
-    copy_rows<kMaxDecodeRows>(
-        input(at), decode_.plan.input_pitch, gemm.m, at.depth(decode_), gemm.k - at.k,
-        [&](int row, int) { return gemm.input.data + row * gemm.input.step + 2 * at.k; });
+  FN_KERNEL void load(const Cursor& at) {
+    if (at.slab == 0) begin(at.task);
+    const int first = decode_.transposed ? share_.row : share_.vector * kVectorElements;
+    const int step = decode_.transposed ? share_.row_step : 0;
+    share_.copy<kHint>(
+        decode_, at, [&](int i, int slab) { return sources_[i] + int64_t{slab} * slab_step_; },
+        [&](int i) { return first + i * step; });
   }
 
  private:
-  FN_KERNEL Linear::Place place(int task, int group) const {
-    return decode_.gemm.place<kGroupColumns>((task * decode_.plan.groups + group) * kGroupColumns);
-  }
+  static constexpr int kMost = 4;
 
-  FN_KERNEL const std::byte* weight_row(int task, int row) const {
-    const auto [index, first] = place(task, row / kGroupColumns);
+  // Lane g finds where the task's group g lies. Columns beyond a layer's end repeat its last ones.
+  FN_KERNEL void begin(int task) {
+    const bool transposed = decode_.transposed;
+    const int group = task * decode_.plan.groups + threadIdx.x % kWarpSize;
+    const auto [index, first] = decode_.gemm.place<kGroupColumns>(group * kGroupColumns);
     const Linear::Layer& layer = decode_.gemm.layer[index];
-    const int column = first + row % kGroupColumns;
-    return column < layer.n ? layer.weight.data + column * layer.weight.step : nullptr;
-  }
-
-  // A group is one vector of each row. Neighbouring lanes take neighbouring groups.
-  template <bool kHint>
-  FN_KERNEL void load_transposed(const Cursor& at) const {
-    const DecodePlan& plan = decode_.plan;
-    const int shift = log2_ceil(plan.groups);
-    const int group = threadIdx.x & ((1 << shift) - 1);
-    const auto [index, column] = place(at.task, group);
-    const Linear::Layer& layer = decode_.gemm.layer[index];
-    if (group >= plan.groups || column >= layer.n) return;
-#pragma unroll 1
-    for (int row = threadIdx.x >> shift; row < at.depth(decode_); row += kDecodeThreads >> shift) {
-      const std::byte* source = layer.weight.data + (at.k + row) * layer.weight.step + 2 * column;
-      const bool valid = at.k + row < decode_.gemm.k;
-      if constexpr (kHint) {
-        if (valid) ptx::prefetch_to_l2(source);
-      } else {
-        ptx::copy_vector(weights(at) + row * plan.weight_pitch + group * kVectorBytes, source,
-                         valid);
-      }
+    const int column = min(first, layer.n - (transposed ? kGroupColumns : 1));
+    const auto start = reinterpret_cast<uintptr_t>(layer.weight.data +
+                                                   column * (transposed ? 2 : layer.weight.step));
+    const int last_row = transposed ? kMaxDecodeExtent : layer.n - 1 - column;
+#pragma unroll
+    for (int i = 0; i < kMost; ++i) {
+      const int row = ptx::pinned(share_.row) + i * ptx::pinned(share_.row_step);
+      const int lane = transposed ? ptx::pinned(share_.vector) : row / kGroupColumns;
+      const int step = __shfl_sync(kAllLanes, static_cast<int>(layer.weight.step), lane);
+      const int own =
+          min(transposed ? row : row % kGroupColumns, __shfl_sync(kAllLanes, last_row, lane));
+      sources_[i] = reinterpret_cast<const std::byte*>(__shfl_sync(kAllLanes, start, lane)) +
+                    int64_t{own} * step +
+                    (transposed ? 0 : ptx::pinned(share_.vector) * kVectorBytes);
+      slab_step_ = decode_.plan.slab_depth() * (transposed ? step : 2);
     }
   }
 
   const Decode& decode_;
-  uint32_t start_;
-  const std::byte* rows_[kMaxTaskColumns / (kDecodeThreads / 8)] =
-      {};  // this thread's, of the task
+  Share<kMost> share_;
+  const std::byte* sources_[kMost] = {};
+  int slab_step_ = 0;
+};
+
+// It loads nothing if the prologue has the input.
+template <int kRows>
+class InputLoader {
+ public:
+  FN_KERNEL InputLoader(const Decode& decode, uint32_t ring)
+      : decode_(decode),
+        share_(ring + decode.plan.input_offset, decode.norm.present ? 0 : decode.gemm.m,
+               decode.plan.slab_depth() / kVectorElements, decode.plan.input_pitch),
+        source_(decode.gemm.input.data + share_.row * decode.gemm.input.step +
+                share_.vector * kVectorBytes) {
+    ptx::compute_now(source_);
+  }
+
+  FN_KERNEL void load(const Cursor& at) const {
+    const int64_t row_step = share_.row_step * decode_.gemm.input.step;
+    const int slab_step = 2 * decode_.plan.slab_depth();
+    share_.template copy<false>(
+        decode_, at, [&](int i, int slab) { return source_ + slab * slab_step + i * row_step; },
+        [&](int) { return share_.vector * kVectorElements; });
+  }
+
+ private:
+  const Decode& decode_;
+  Share<kRows / kDecodeWarps> share_;
+  const std::byte* source_;
 };
 
 }  // namespace fused_norm::cuda

@@ -11,18 +11,32 @@ namespace {
 constexpr int kSharedBytes = 112 * 1024;
 constexpr int kMaxPrologueColumns = 4096;  // which leaves room for the ring on every card
 
-void lay_out(DecodePlan& plan, const DecodeProblem& p, int depth) {
+// Memory delivers about this much to a multiprocessor while one kernel ends and the next begins.
+constexpr int kHintedBytes = 128 * 1024;
+
+int prologue_warps(int64_t k, int64_t vectors) {
+  return static_cast<int>(
+      std::bit_ceil(static_cast<unsigned>(ceil_div(k, vectors * kSpanColumns))));
+}
+
+int64_t stages_of_a_block(const DecodePlan& plan) {
+  return int64_t{ceil_div(plan.tasks, plan.blocks)} * ceil_div(plan.slabs, plan.slabs_per_stage);
+}
+
+void lay_out(DecodePlan& plan, const DecodeProblem& p, int slabs_per_stage) {
   const int columns = plan.groups * kGroupColumns;
-  plan.depth = depth;
+  const int depth = plan.slab_depth();
+  plan.slabs = ceil_div(p.k, depth);
+  plan.slabs_per_stage = slabs_per_stage;
   plan.weight_pitch = pitch_of(p.transposed ? columns : depth);
-  plan.input_pitch = pitch_of(p.normalizes ? ceil_div(p.k, kStep) * kStep : depth);
+  plan.input_pitch = pitch_of(p.normalizes ? plan.slabs * depth : depth);
   const int weight_bytes = plan.weight_pitch * (p.transposed ? depth : columns);
-  plan.stage_bytes = weight_bytes + (p.normalizes ? 0 : p.m * plan.input_pitch);
-  const int64_t used = int64_t{ceil_div(plan.tasks, plan.blocks)} * ceil_div(p.k, depth);
-  const int ring = static_cast<int>(std::min<int64_t>(used, kDecodeStages)) * plan.stage_bytes;
+  plan.slab_bytes = weight_bytes + (p.normalizes ? 0 : p.m * plan.input_pitch);
+  const auto stages = static_cast<int>(std::min<int64_t>(stages_of_a_block(plan), kDecodeStages));
+  const int ring = stages * slabs_per_stage * plan.slab_bytes;
   plan.input_offset = p.normalizes ? ring : weight_bytes;
-  plan.sums_offset = ring + (p.normalizes ? (p.m + 2) * plan.input_pitch : 0);
-  const int sums = plan.splits * std::min(p.m, kDecodeWarps) * plan.sums_pitch();
+  plan.sums_offset = ring + (p.normalizes ? p.m * plan.input_pitch : 0);
+  const int sums = plan.splits * std::min(p.m, kSumRows) * plan.sums_pitch();
   plan.shared_bytes = plan.sums_offset + (sums * static_cast<int>(sizeof(float)));
 }
 
@@ -30,9 +44,8 @@ void lay_out(DecodePlan& plan, const DecodeProblem& p, int depth) {
 
 bool normalizes_in_prologue(int64_t m, int64_t k, const GemmRequest& request) {
   if (k > kMaxPrologueColumns) return false;
-  const int64_t rounds =
-      ceil_div(m * prologue_warps(static_cast<int>(k), kPrologueVectors), kDecodeWarps);
-  return rounds <= request.band.value_or(2);
+  const int64_t rounds = ceil_div(m * prologue_warps(k, kPrologueVectors), kDecodeWarps);
+  return rounds <= request.band.value_or(1);
 }
 
 DecodePlan plan_decode(const DecodeProblem& problem, int multiprocessors, int shared_limit,
@@ -52,22 +65,29 @@ DecodePlan plan_decode(const DecodeProblem& problem, int multiprocessors, int sh
   // Fewer splits allow shorter stages, which a card with less shared memory needs for a full batch.
   const DecodeProblem full{kMaxDecodeRows, problem.n, problem.k, problem.gated, problem.transposed};
   for (; plan.splits > 2; plan.splits /= 2) {
-    lay_out(plan, full, kStep * plan.splits);
+    lay_out(plan, full, 1);
     if (plan.shared_bytes <= shared_limit) break;
   }
 
   // With more rows, the input takes most of a stage.
   const int wanted = problem.m > 16 ? shared_limit : kSharedBytes;
   const auto budget = std::min<int64_t>(request.workspace_bytes.value_or(wanted), shared_limit);
-  const int least = kStep * plan.splits;
-  const int steps = ceil_div(problem.k, least);
-  const int64_t step_bytes = int64_t{2} * kGroupColumns * plan.groups * least;
-  auto each = static_cast<int>(std::min<int64_t>(steps, (budget / step_bytes) + 1));
+  lay_out(plan, problem, 1);
+  auto each = static_cast<int>(std::clamp<int64_t>(budget / plan.slab_bytes, 1, plan.slabs));
   for (; each > 1; --each) {
-    lay_out(plan, problem, each * least);
+    lay_out(plan, problem, each);
     if (plan.shared_bytes <= budget) break;
   }
-  lay_out(plan, problem, static_cast<int>(even_piece(steps, each)) * least);
+  lay_out(plan, problem, static_cast<int>(even_piece(plan.slabs, each)));
+
+  const int stage_bytes = plan.slabs_per_stage * plan.slab_depth() * plan.groups * kVectorBytes;
+  const bool loads_all = problem.constant_weights && stages_of_a_block(plan) <= kDecodeStages;
+  const int hinted = request.stages ? *request.stages * 1024 : kHintedBytes;
+  plan.hinted_stages = loads_all ? 0 : ceil_div(hinted, stage_bytes);
+  // The whole chain waits for the norm, so a small input is spread over as many warps as can be.
+  if (problem.normalizes && problem.m * prologue_warps(problem.k, 1) > kDecodeWarps)
+    plan.prologue_vectors = kPrologueVectors;
+  plan.prologue_warps = prologue_warps(problem.k, plan.prologue_vectors);
   return plan;
 }
 

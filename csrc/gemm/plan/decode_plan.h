@@ -12,8 +12,9 @@ inline constexpr int kDecodeStages = 4;
 inline constexpr int kGroupColumns = 8;  // of one tensor-core instruction
 inline constexpr int kGroupsPerWarp = 4;
 inline constexpr int kMaxTaskColumns = 128;
+inline constexpr int kSumRows = 16;         // whose partial sums are added at a time
 inline constexpr int kStep = 32;            // of k, which a warp multiplies at a time
-inline constexpr int kPrologueVectors = 4;  // for each lane, at most
+inline constexpr int kPrologueVectors = 2;  // for each lane, at most
 inline constexpr int kSpanColumns = kWarpSize * kVectorBytes / 2;
 
 // Bytes between rows in shared memory. An odd count of vectors spreads eight rows over all banks.
@@ -28,6 +29,7 @@ struct DecodeProblem {
   bool gated = false;
   bool transposed = false;  // weights are [k, n] in memory
   bool normalizes = false;
+  bool constant_weights = false;  // see Decode
 };
 
 // A task is all rows times `groups` groups of columns. Warps divide its k into `splits` interleaved
@@ -38,26 +40,26 @@ struct DecodePlan {
   int splits = kDecodeWarps;
   int tasks = 0;
   int blocks = 0;
-  int depth = 0;  // the k of a stage
-  // Shared memory holds the stages, each its weights and then its part of the input; with a norm,
-  // all of the input and the norm's two parameters instead; and last the warps' partial sums.
+  // A slab is one step of k for each split, and a stage is some slabs.
+  int slabs = 0;  // of a task
+  int slabs_per_stage = 0;
+  int hinted_stages = 0;  // asked of L2 while the kernels before still run
+  // With a norm: the warps that share a row, and the vectors that each lane has.
+  int prologue_warps = 1;
+  int prologue_vectors = 1;
+  // Shared memory holds the stages, of whose slabs each has its weights and then its part of the
+  // input; with a norm, all of the input instead; and last the warps' partial sums.
   int weight_pitch = 0;
   int input_pitch = 0;
-  int stage_bytes = 0;
+  int slab_bytes = 0;
   int input_offset = 0;
   int sums_offset = 0;
   int shared_bytes = 0;
 
+  FN_HOST_DEVICE int slab_depth() const { return splits * kStep; }
   // In floats. The padding spreads the rows that a warp writes together over the banks.
   FN_HOST_DEVICE int sums_pitch() const { return (groups | 1) * kGroupColumns; }
 };
-
-// The warps that normalise a row together, with so many vectors for each lane.
-FN_HOST_DEVICE constexpr int prologue_warps(int k, int vectors) {
-  int warps = 1;
-  while (warps * vectors * kSpanColumns < k) warps *= 2;
-  return warps;
-}
 
 // Every block repeats the norm, so for more work a kernel of its own is faster.
 bool normalizes_in_prologue(int64_t m, int64_t k, const GemmRequest& request);
