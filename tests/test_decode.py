@@ -80,7 +80,9 @@ def test_a_chain_sees_weights_that_the_kernel_before_wrote(cuda):
         assert_same_bits(result, step())
 
 
-def attention_arguments(device, dtype, batch, groups, size, tokens, length, width, pairs):
+def attention_arguments(
+    device, dtype, batch, groups, size, tokens, length, width, pairs, norm=True
+):
     def new(*shape):
         return torch.randn(shape, device=device).to(dtype)
 
@@ -98,7 +100,7 @@ def attention_arguments(device, dtype, batch, groups, size, tokens, length, widt
         "mask": (slots <= positions[:, None]) & (slots >= padding) & (slots % 100 != 50),
         "scale": width**-0.5,
         **({"cos": angles.cos().to(dtype), "sin": angles.sin().to(dtype)} if pairs else {}),
-        **({"query_weight": new(width), "key_weight": new(width), "eps": 0.1} if pairs % 2 else {}),
+        **({"query_weight": new(width), "key_weight": new(width), "eps": 0.1} if norm else {}),
     }
 
 
@@ -122,15 +124,15 @@ def exact_attention(keys, values, query, key, value, positions, mask, scale, **s
     return result.transpose(1, 2), keys, values
 
 
-# Batch, groups, heads in a group, tokens, length, head size, pairs. Odd pairs come with QK-norm.
+# Batch, groups, heads in a group, tokens, length, head size, pairs, QK-norm.
 ATTENTIONS = [
-    (1, 1, 1, 1, 1, 8, 0),
-    (3, 2, 2, 1, 37, 16, 8),
-    (2, 8, 2, 1, 1024, 128, 63),
-    (2, 2, 7, 3, 600, 64, 32),
-    (2, 1, 12, 2, 300, 80, 15),
-    (2, 1, 4, 1, 2100, 256, 127),
-    (1, 1, 3, 1, 70_000, 32, 0),
+    (1, 1, 1, 1, 1, 8, 0, False),
+    (3, 2, 2, 1, 37, 16, 6, False),
+    (2, 8, 2, 1, 1024, 128, 64),
+    (2, 2, 7, 3, 600, 64, 32, False),
+    (2, 1, 12, 2, 300, 80, 20),
+    (2, 1, 4, 1, 2100, 256, 120),
+    (1, 1, 3, 1, 70_000, 32, 0, False),
     (1, 2, 2, 20, 64, 20, 5),  # which the kernel does not take
 ]
 
@@ -149,7 +151,7 @@ def test_attention(device, dtype, sizes):
 
 
 def test_attention_keeps_its_rows_apart(cuda):
-    given = attention_arguments(cuda, bf16, 64, 2, 4, 1, 700, 128, 63)
+    given = attention_arguments(cuda, bf16, 64, 2, 4, 1, 700, 128, 64)
     rows = {key for key, each in given.items() if torch.is_tensor(each) and each.dim() == 4}
     clean = {key: each.clone() if key in rows else each for key, each in given.items()}
     expected = cached_attention(**clean)

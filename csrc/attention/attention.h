@@ -10,6 +10,11 @@ inline constexpr int kHeadsPerBlock = 8;  // of one group
 inline constexpr int kMaxHeadSize = 256;
 inline constexpr int kMaxNewTokens = 16;
 
+// The head size that a kernel is compiled for. A lane takes a 32nd of it, in one aligned access.
+FN_HOST_DEVICE constexpr int head_width(int64_t size) {
+  return size <= 64 ? 64 : (size <= 128 ? 128 : kMaxHeadSize);
+}
+
 // [batch, heads, tokens, columns], whose columns are adjacent. Steps are in bytes.
 struct HeadArray {
   std::byte* data = nullptr;
@@ -30,7 +35,7 @@ struct Attention {
   int head_size = 0;
   float scale = 1;
 
-  HeadArray keys;  // the cache's rows are aligned
+  HeadArray keys;
   HeadArray values;
   HeadArray query;
   HeadArray key;
@@ -52,8 +57,7 @@ struct Attention {
   int warps = 0;
   int cluster = 1;
 
-  // What the kernel is compiled for.
-  FN_HOST_DEVICE int width() const { return head_size <= 64 ? 64 : (head_size <= 128 ? 128 : 256); }
+  FN_HOST_DEVICE int width() const { return head_width(head_size); }
   // The queries, and a chunk of keys and of values for each warp.
   int shared_bytes() const {
     return (kHeadsPerBlock + (warps * 2 * kChunkKeys)) * pitch_of(width());

@@ -96,10 +96,11 @@ bool suits_attention_kernel(const CachedAttentionCall& call) {
   constexpr int64_t kMostHeads = 1 << 12;  // these two keep the grid and all offsets within bounds
   constexpr int64_t kMostKeys = 1 << 26;
   const int64_t size = call.query.size(3);
-  return call.query.size(2) <= kMaxNewTokens && size <= kMaxHeadSize &&
-         size % (kVectorBytes / 2) == 0 && call.query.size(1) <= kMostHeads &&
-         call.keys.size(0) <= kMostKeys && call.keys.size(2) <= kMostKeys &&
-         call.keys.size(2) > 0 && is_addressable(call.keys, -1) &&
+  const int64_t pairs = call.cos.defined() ? call.cos.size(-1) : 0;
+  return pairs % (head_width(size) / kWarpSize) == 0 && call.query.size(2) <= kMaxNewTokens &&
+         size <= kMaxHeadSize && size % (kVectorBytes / 2) == 0 &&
+         call.query.size(1) <= kMostHeads && call.keys.size(0) <= kMostKeys &&
+         call.keys.size(2) <= kMostKeys && call.keys.size(2) > 0 && is_addressable(call.keys, -1) &&
          is_addressable(call.values, -1) && runs_decode_kernels(call.query.device());
 }
 
@@ -110,8 +111,10 @@ void attend_in_kernel(const CachedAttentionCall& call, const at::Tensor& result)
   const auto array_of = [&](const at::Tensor& given) {
     HeadArray array;
     if (!given.defined()) return array;
-    const bool adjacent = given.size(-1) == 1 || given.stride(-1) == 1;
-    const at::Tensor& tensor = adjacent ? given : copies.emplace_back(given.contiguous());
+    const bool fits = given.is_floating_point() ? is_addressable(given, -1)
+                                                : given.size(-1) == 1 || given.stride(-1) == 1;
+    const at::Tensor& tensor =
+        fits ? given : copies.emplace_back(given.clone(at::MemoryFormat::Contiguous));
     array.data = static_cast<std::byte*>(const_cast<void*>(tensor.const_data_ptr()));
     for (int64_t dim = -tensor.dim(); dim < -1; ++dim)
       array.steps[dim + 4] = tensor.size(dim) == 1 ? 0 : tensor.stride(dim) * tensor.element_size();

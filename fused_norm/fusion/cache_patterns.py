@@ -148,14 +148,17 @@ def _common_steps(query: Node, key: Node) -> dict[str, Any]:
     """The operator has one rotation, eps and offset for the queries and the keys."""
     both = {"query": rotations.heads_of(query), "key": rotations.heads_of(key)}
     settings = {(heads.norm.eps, heads.norm.weight_offset) for heads in both.values() if heads.norm}
-    if both["query"].tables != both["key"].tables or len(settings) > 1:
+    tables = both["query"].tables
+    # The kernel's lanes take up to 8 columns each, which must all turn or all stay.
+    ragged = tables and value(tables[0]).shape[-1] % (4 if value(query).shape[3] <= 64 else 16)
+    if tables != both["key"].tables or len(settings) > 1 or ragged:
         return {"query": query, "key": key}
     steps: dict[str, Any] = {role: _source(heads) for role, heads in both.items()}
     for role, heads in both.items():
         if norm := heads.norm:
             steps |= {f"{role}_weight": norm.weight, "eps": norm.eps}
             steps["weight_offset"] = norm.weight_offset
-    for role, table in zip(("cos", "sin"), both["query"].tables or (), strict=False):
+    for role, table in zip(("cos", "sin"), tables or (), strict=False):
         steps[role] = rotations.half_of(table, for_heads=True)
     return steps
 
