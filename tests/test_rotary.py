@@ -29,7 +29,7 @@ from test_linear import every_plan, halves, layers
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import fused_norm
-from fused_norm import Quantize, Rotary, _arithmetic, reference
+from fused_norm import _C, Quantize, Rotary, _arithmetic, reference
 
 pairings = pytest.mark.parametrize("interleaved", [False, True], ids=["halves", "interleaved"])
 
@@ -203,7 +203,7 @@ def test_a_rotary_for_each_weight(device, dtype, interleaved):
 
 
 def check_heads(x, weights, biases, rotaries, head_weights, size, **options):
-    """The heads have the bits that the row kernels give for the same GEMM's results."""
+    """A pass gives the row kernels' bits. The epilogue rounds once, and is held to the contract."""
     results = fused_norm.linear(
         x,
         weights,
@@ -214,20 +214,28 @@ def check_heads(x, weights, biases, rotaries, head_weights, size, **options):
         **options,
     )
     plain = fused_norm.linear(x, weights, biases)
-    for result, given_, rotary, weight in zip(results, plain, rotaries, head_weights, strict=True):
+    lists = {name: [r and getattr(r, name) for r in rotaries] for name in ("cos", "sin")}
+    lists["interleaved"] = any(r and r.interleaved for r in rotaries)
+    expected = reference.norm_linear(
+        x, weights, biases or (), head_norm_weights=head_weights, head_size=size, **lists, **options
+    )
+    for result, wanted, given_, rotary, weight in zip(
+        results, expected, plain, rotaries, head_weights, strict=True
+    ):
         heads = given_.unflatten(-1, (-1, size))
         if weight is not None:
             heads = check("rms", heads, weight=weight, **options)
         if rotary is not None:
             cos, sin = (table.unsqueeze(-2) for table in rotary[:2])
             heads = _arithmetic.turn(heads.float(), cos, sin, rotary.interleaved).to(x.dtype)
-        assert_same_bits(result, heads.flatten(-2))
+        if wanted.error(result) > 1 or _C.last_gemm_plan().kind.name == "workspace":
+            assert_same_bits(result, heads.flatten(-2))
 
 
 @every_plan
 @halves
 @pairings
-@pytest.mark.parametrize(("size", "turned"), [(16, 16), (64, 64), (128, 128), (256, 64), (80, 32)])
+@pytest.mark.parametrize(("size", "turned"), [(16, 16), (64, 64), (128, 128), (256, 256), (80, 32)])
 def test_heads_in_every_kernel(device, plan, dtype, interleaved, size, turned):
     x, _, weights, biases = layers(150, 72, [5 * size, size, size], dtype, device)
     x, (q_norm, k_norm) = x.view(2, 75, 72), torch.randn(2, size).to(x)
@@ -240,6 +248,10 @@ def test_heads_in_every_kernel(device, plan, dtype, interleaved, size, turned):
         check_heads(x, weights, None, [shared, shared, None], [q_norm, k_norm, None], size)
         check_heads(x, weights, biases, [own, None, own], [None] * 3, size)
         options = {"eps": 0.1, "weight_offset": 1.0}
+        narrow = tables(positions, turned, interleaved, dtype)
+        check_heads(
+            x, weights, biases, [narrow, None, narrow], [None, k_norm, None], size, **options
+        )
         check_heads(x, weights[1:], None, [None, own], [q_norm.float(), None], size, **options)
         check_heads(
             x, weights[:1], None, [tables(positions, size * 3 // 4, interleaved)], [None], size
@@ -264,9 +276,12 @@ def test_tables_and_weights_in_any_layout(device, plan):
 def test_hard_heads(device, plan):
     sizes = torch.tensor([0, 1e-30, 1, 1e30, torch.nan], device=device).repeat(20)
     x, _, weights, _ = layers(100, 64, [128, 128], torch.bfloat16, device)
-    x, rotary = x * sizes[:, None].to(x), tables(torch.arange(100, device=device), 128)
+    x = x * sizes[:, None].to(x)
+    rotary = tables(torch.arange(100, device=device), 128, dtype=x.dtype)
     with forced_gemm_plan(device, **plan):
-        check_heads(x, weights, None, [rotary, None], [weights[0][:, 0], None], 128, eps=0.0)
+        check_heads(
+            x, weights, None, [rotary, None], [weights[0][:, 0].contiguous(), None], 128, eps=0.0
+        )
 
 
 @every_plan
@@ -281,7 +296,7 @@ def test_heads_of_many_tokens(cuda, plan, k):
 
 def test_steps_have_no_kernels_of_their_own(cuda):
     x, skip, weights, biases = layers(300, 128, [128] * 3, torch.bfloat16, cuda)
-    rotary = tables(torch.arange(300, device=cuda), 128)
+    rotary = tables(torch.arange(300, device=cuda), 128, dtype=x.dtype)
     heads = {"rotary": rotary, "head_size": 128, "head_norm_weight": [*biases[:2], None]}
 
     def kernels(kind):

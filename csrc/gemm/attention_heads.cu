@@ -6,14 +6,14 @@ namespace fused_norm::cuda {
 namespace {
 
 // A block is (lanes of a head, heads), and a grid (blocks, layers).
-template <class T>
+template <class T, bool kWide>
 __global__ void heads_kernel(const __grid_constant__ AttentionHeads heads) {
   const AttentionHeads::Layer& layer = heads.layer[blockIdx.y];
   const Rows& rows = layer.rows;
   const uint32_t first = block_of_rows() * blockDim.y;
   const bool exists = first + threadIdx.y < rows.count;
   const Position position = rows.locate(first + threadIdx.y);
-  const HeadLane<T> lane(heads, layer, threadIdx.x);
+  const HeadLane<T, kWide> lane(heads, layer, threadIdx.x);
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   if (first >= rows.count) return;
@@ -32,11 +32,22 @@ __global__ void heads_kernel(const __grid_constant__ AttentionHeads heads) {
   }
 }
 
+template <class T>
+const void* address(bool wide) {
+  return reinterpret_cast<const void*>(wide ? &heads_kernel<T, true> : &heads_kernel<T, false>);
+}
+
 }  // namespace
 
-const void* attention_heads_kernel(DType dtype) {
-  return reinterpret_cast<const void*>(dtype == DType::kBFloat16 ? &heads_kernel<__nv_bfloat16>
-                                                                 : &heads_kernel<__half>);
+const void* attention_heads_kernel(const AttentionHeads& heads) {
+  bool wide = false;
+  for (const AttentionHeads::Layer& layer : heads.layer) {
+    for (const Rows::Operand& operand : layer.rows.operand)
+      wide |= operand.dtype == DType::kFloat32;
+  }
+  return heads.layer[0].rows.dtype(AttentionHeads::kInput) == DType::kBFloat16
+             ? address<__nv_bfloat16>(wide)
+             : address<__half>(wide);
 }
 
 }  // namespace fused_norm::cuda

@@ -53,15 +53,17 @@ AttentionHeads options(const NormLinearCall& call) {
   return options(call.head_size.value_or(0), call.interleaved, call.eps, call.weight_offset);
 }
 
+bool is_whole_vectors(const View& view) {
+  auto bits = reinterpret_cast<uintptr_t>(view.data);
+  for (size_t back = 1; back < view.sizes.size(); ++back) bits |= view.step_from_back(back);
+  return view.strides.back() == 1 && bits % kVectorBytes == 0;
+}
+
 // A table or a weight, or a copy of it that the kernels can read beside heads of `dtype`.
 View readable(const at::Tensor& tensor, at::ScalarType dtype, Tensors& copies) {
   if (!tensor.defined() || tensor.numel() == 0) return {};
-  const View view = view_of(tensor);
-  auto bits = reinterpret_cast<uintptr_t>(view.data);
-  for (size_t back = 1; back < view.sizes.size(); ++back) bits |= view.step_from_back(back);
-  const bool fits = (tensor.scalar_type() == dtype || tensor.scalar_type() == at::kFloat) &&
-                    tensor.stride(-1) == 1 && bits % kVectorBytes == 0;
-  if (fits) return view;
+  const bool known = tensor.scalar_type() == dtype || tensor.scalar_type() == at::kFloat;
+  if (known && is_whole_vectors(view_of(tensor))) return view_of(tensor);
   return view_of(copies.emplace_back(
       at::empty(tensor.sizes(), tensor.options().dtype(at::kFloat)).copy_(tensor)));
 }
@@ -140,6 +142,28 @@ int head_size_for_epilogue(const NormLinearCall& call) {
     any |= !steps.empty();
   }
   return any && call.weights.size() <= Linear::kMaxLayers ? static_cast<int>(size) : 0;
+}
+
+bool has_whole_heads(const NormLinearCall& call) {
+  const auto is_plain = [&](const at::Tensor& t) {
+    return t.dtype() == call.input.dtype() && is_whole_vectors(view_of(t));
+  };
+  const auto is_same = [&](const at::Tensor& t, const at::Tensor& first) {
+    return first.defined() && is_plain(t) && t.const_data_ptr() == first.const_data_ptr() &&
+           t.dtype() == first.dtype() && t.sizes() == first.sizes() &&
+           t.strides() == first.strides();
+  };
+  const Rotary shared = steps_of(call, 0).rotary;
+  for (size_t i = 0; i < call.weights.size(); ++i) {
+    const HeadSteps steps = steps_of(call, i);
+    if (steps.normalizes && !is_plain(steps.weight)) return false;
+    if (steps.pairs() == 0) continue;
+    if (call.interleaved || 2 * steps.pairs() != call.head_size ||
+        !is_same(steps.rotary.cos, shared.cos) || !is_same(steps.rotary.sin, shared.sin)) {
+      return false;
+    }
+  }
+  return call.head_size >= kBox;
 }
 
 AttentionHeads describe_for_epilogue(const NormLinearCall& call, Tensors& copies) {

@@ -16,6 +16,8 @@ void check_heads(const NormLinearCall& call, size_t index, c10::SymIntArrayRef s
 // The heads' size if an epilogue can finish all of the call's, and otherwise 0.
 int head_size_for_epilogue(const NormLinearCall& call);
 
+bool has_whole_heads(const NormLinearCall& call);
+
 // `copies` keeps alive what the description points to.
 AttentionHeads describe_for_epilogue(const NormLinearCall& call, Tensors& copies);
 

@@ -101,6 +101,7 @@ LinearPlan FusedLinear::plan() const {
   problem.fusable &=
       !skip.defined() || (skip.dtype() == input.dtype() && skip.numel() == problem.m * widths[0]);
   if (heads != nullptr && heads->head_size) problem.head_size = head_size_for_epilogue(*heads);
+  problem.whole_heads = problem.head_size > 0 && has_whole_heads(*heads);
   problem.normalizes = norm != nullptr && suits_epilogue(*norm);
   PlanControl& control = plan_control();
   const LinearPlan plan = plan_linear(problem, device, control.gemm_request);
@@ -136,9 +137,10 @@ void FusedLinear::run(const LinearPlan& plan, std::span<const at::Tensor> result
                        .n = static_cast<int>(weight.size(0))};
     linear.has_bias |= bias.defined();
   }
-  cuda::launch_linear(
-      linear, sum_norm,
-      plan.finishes_heads ? describe_for_epilogue(*heads, copies) : AttentionHeads{}, plan, stream);
+  AttentionHeads described;
+  if (plan.finishes_heads) described = describe_for_epilogue(*heads, copies);
+  described.whole = plan.whole_heads;
+  cuda::launch_linear(linear, sum_norm, described, plan, stream);
 #endif
 }
 

@@ -8,7 +8,8 @@
 
 namespace fused_norm::cuda {
 
-template <class T>
+// Without kWide, no table or weight is float32.
+template <class T, bool kWide = true>
 class HeadLane {
   static constexpr int kLength = AttentionHeads::kLaneColumns / 2;  // of a vector
   using Heads = AttentionHeads;
@@ -99,7 +100,7 @@ class HeadLane {
   FN_KERNEL int lanes() const { return heads_.size / Heads::kLaneColumns; }
   FN_KERNEL bool turns() const { return index_ < turning_; }
   FN_KERNEL bool normalizes() const { return rows_.features.has(Heads::kNormalizes); }
-  FN_KERNEL bool is_wide(int slot) const { return rows_.dtype(slot) == DType::kFloat32; }
+  FN_KERNEL bool is_wide(int slot) const { return kWide && rows_.dtype(slot) == DType::kFloat32; }
 
   // Heads that do not turn go by halves too, so that neighbouring lanes move adjacent vectors.
   FN_KERNEL int distance() const {
@@ -110,7 +111,7 @@ class HeadLane {
                          bool wanted) const {
     start += vector * (is_wide(slot) ? 2 * kVectorBytes : kVectorBytes);
     target.low[i] = ptx::load16(start, wanted);
-    target.high[i] = ptx::load16(start + kVectorBytes, wanted && is_wide(slot));
+    if (kWide) target.high[i] = ptx::load16(start + kVectorBytes, wanted && is_wide(slot));
   }
 
   static FN_KERNEL Values unpack(const uint4& v) {

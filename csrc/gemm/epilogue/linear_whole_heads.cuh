@@ -1,4 +1,4 @@
-// Linear layers whose results are attention heads, with QK-norm and RoPE. Heads have 64 or 128
+// Linear layers whose results are attention heads, with QK-norm and RoPE. Heads have 64 to 256
 // columns, which all turn and pair by halves, so a thread holds both of each pair.
 #pragma once
 
@@ -17,6 +17,7 @@ class LinearWholeHeads : public LinearEpilogue<LinearWholeHeads<kColumns, T>, kC
   using Base::tile_;
   using typename Base::Part;
   using Heads = AttentionHeads;
+  static constexpr int kTablePairs = kColumns / 8;  // a thread's, for the widest head
 
  public:
   static constexpr int kSteps = kBoxes + 1;
@@ -27,7 +28,13 @@ class LinearWholeHeads : public LinearEpilogue<LinearWholeHeads<kColumns, T>, kC
   template <class Ring>
   FN_KERNEL void take_tile(Ring&, int tile_first, int) {
     this->add_bias();
-    arguments_.heads.size == kBox ? finish<1>() : finish<2>();
+    if (arguments_.heads.size == kBox) {
+      finish<1>();
+    } else if (kBoxes == 2 || arguments_.heads.size == 2 * kBox) {
+      finish<2>();
+    } else {
+      finish<kBoxes>();
+    }
     this->hold_tile(tile_first);
   }
 
@@ -76,8 +83,10 @@ class LinearWholeHeads : public LinearEpilogue<LinearWholeHeads<kColumns, T>, kC
         const std::byte* start =
             rows.address(Heads::kCos + table, position, 2 * Part::first_column(0));
 #pragma unroll
-        for (int i = 0; i < 8; ++i)
-          held_[16 * table + 2 * i + half] = ptx::load<uint32_t>(start + 16 * i, 8 * i < pairs);
+        for (int i = 0; i < kTablePairs / 2; ++i) {
+          held_[kTablePairs * table + 2 * i + half] =
+              ptx::load<uint32_t>(start + 16 * i, 8 * i < pairs);
+        }
       }
     }
     turning_ = normalizing_ = 0;
@@ -102,7 +111,7 @@ class LinearWholeHeads : public LinearEpilogue<LinearWholeHeads<kColumns, T>, kC
 #pragma unroll
       for (int e = 0; e < kCount / 2; ++e) {
         const float cos = Packing<T>::unpack(held_[e / 2], e % 2);
-        const float sin = Packing<T>::unpack(held_[16 + e / 2], e % 2);
+        const float sin = Packing<T>::unpack(held_[kTablePairs + e / 2], e % 2);
         const float first = x[e];
         const float second = x[e + kCount / 2];
         x[e] = fmaf(first, cos, -second * sin);

@@ -94,8 +94,9 @@ LinearPlan fused_plan(const LinearProblem& problem, int tile, const DeviceFacts&
     throw std::invalid_argument("no kernel runs " + to_string(plan));
   }
   plan.slices = static_cast<int>(ceil_div(problem.n, tile));
-  plan.finishes_heads = problem.head_size > 0 && problem.head_size <= tile && request.slices != 0 &&
-                        (request.kind || problem.k >= 4096);
+  plan.whole_heads = problem.whole_heads && problem.head_size <= tile && !request.slices;
+  plan.finishes_heads = plan.whole_heads ||
+                        (problem.head_size > 0 && problem.head_size <= tile && request.slices == 1);
   if (!problem.normalizes) return plan;
 
   LinearPlan with_norm = plan;

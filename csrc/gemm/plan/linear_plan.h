@@ -16,7 +16,8 @@ struct LinearProblem {
   bool activates = false;
   bool gated = false;
   bool adds = false;
-  int head_size = 0;        // if the epilogue could do QK-norm and RoPE
+  int head_size = 0;  // if the epilogue could do QK-norm and RoPE
+  bool whole_heads = false;
   bool normalizes = false;  // the sum, and the epilogue could
   // Whether the alternative is compiled code, which merges elementwise steps, and not eager code.
   bool compiled = false;
@@ -25,6 +26,7 @@ struct LinearProblem {
 struct LinearPlan : GemmPlan {
   // What the epilogue does of the work that it could do. The rest takes a pass of its own.
   bool finishes_heads = false;
+  bool whole_heads = false;
   bool normalizes = false;
 };
 

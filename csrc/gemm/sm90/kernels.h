@@ -40,7 +40,7 @@ const void* linear_kernel_for(const LinearArguments& arguments);
 const void* empty_slots_kernel();
 
 // Takes AttentionHeads. It runs on any card.
-const void* attention_heads_kernel(DType dtype);
+const void* attention_heads_kernel(const AttentionHeads& heads);
 
 // Takes a RescalePass, and its warps.
 const void* rescale_pass_kernel(DType dtype);

@@ -153,7 +153,7 @@ void launch_attention_heads(const AttentionHeads& heads, int layers, const Strea
   uint32_t most = 0;
   for (int i = 0; i < layers; ++i) most = std::max(most, heads.layer[i].rows.count);
   void* argument = const_cast<AttentionHeads*>(&heads);
-  launch(attention_heads_kernel(heads.layer[0].rows.dtype(AttentionHeads::kInput)),
+  launch(attention_heads_kernel(heads),
          {dim3(ceil_div(most, per_block), layers), dim3(lanes, per_block)}, &argument, stream);
 }
 

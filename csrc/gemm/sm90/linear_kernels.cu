@@ -30,7 +30,7 @@ template <int kTile, class T>
 const void* address(const LinearArguments& arguments) {
   auto* kernel = &linear_kernel<kTile, T, Ending::kActivation>;
   if (arguments.heads.size > 0) kernel = &linear_kernel<kTile, T, Ending::kHeads>;
-  if (arguments.plan.workspace_bytes == 2) kernel = &linear_kernel<kTile, T, Ending::kWholeHeads>;
+  if (arguments.heads.whole) kernel = &linear_kernel<kTile, T, Ending::kWholeHeads>;
   if (arguments.gemm.skip.data != nullptr) kernel = &linear_kernel<kTile, T, Ending::kSkip>;
   if (arguments.norm.result.data != nullptr) kernel = &linear_kernel<kTile, T, Ending::kSkipNorm>;
   return reinterpret_cast<const void*>(kernel);

@@ -113,6 +113,7 @@ void bind_gemm_plans(py::module_& module) {
           bool activates, bool adds, bool turns) {
         LinearProblem problem = linear_problem(m, k, widths, gated, activates, adds);
         problem.head_size = turns ? 2 * kBox : 0;
+        problem.whole_heads = turns;
         return plan_compiled(device, problem).kind == GemmKind::kLinear;
       },
       py::arg("device"), py::arg("m"), py::arg("k"), py::arg("widths"), py::arg("gated"),
