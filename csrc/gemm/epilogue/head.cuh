@@ -15,9 +15,10 @@ FN_KERNEL int count_rows(const Head& head) {
 class HeadOperands {
  public:
   FN_KERNEL HeadOperands(const HeadArguments& arguments, const Task&)
-      : arguments_(arguments),
-        rows_(count_rows(arguments.head) < arguments.head.tokens ? &arguments.packed
-                                                                 : &arguments.maps[Gemm::kA]) {}
+      : rows_(count_rows(arguments.head) < arguments.head.tokens ? &arguments.packed
+                                                                 : &arguments.maps[Gemm::kA]),
+        weight_(&arguments.maps[Gemm::kB]),
+        k_major_(arguments.gemm.k_major(Gemm::kB)) {}
 
   static FN_KERNEL void prefetch_maps(const HeadArguments& arguments) {
     ptx::prefetch_tensor_map(arguments.maps[Gemm::kA]);
@@ -26,19 +27,15 @@ class HeadOperands {
 
   FN_KERNEL Box a(int row, int k_box) const { return {rows_, {k_box * kBox, row}}; }
   FN_KERNEL Box b(int first, int index, int k_box) const {
-    return weights(arguments_, first, index, k_box);
-  }
-  static FN_KERNEL Box weights(const HeadArguments& arguments, int first, int index, int k_box) {
     const int column = first + index * kBox;
-    const bool k_major = arguments.gemm.k_major(Gemm::kB);
-    return {&arguments.maps[Gemm::kB],
-            {k_major ? k_box * kBox : column, k_major ? column : k_box * kBox}};
+    return {weight_, {k_major_ ? k_box * kBox : column, k_major_ ? column : k_box * kBox}};
   }
   static FN_KERNEL void prefetch(int) {}
 
  private:
-  const HeadArguments& arguments_;
   const CUtensorMap* rows_;
+  const CUtensorMap* weight_;
+  bool k_major_;
 };
 
 class HeadEpilogue : public EpilogueDefaults {
@@ -54,26 +51,10 @@ class HeadEpilogue : public EpilogueDefaults {
         head_(arguments.head),
         logits_(arguments),
         warp_(warp),
-        rows_(count_rows(head_)),
-        lag_(arguments.plan.workspace_bytes & 0xffff) {}
+        rows_(count_rows(head_)) {}
 
   static FN_KERNEL const TileScheduler& scheduler(const Arguments& arguments) {
     return arguments.head.live == nullptr ? arguments.scheduler : arguments.head.live->scheduler;
-  }
-
-  // While the kernel before still runs, an idle warp asks L2 for the first of the weights. That is
-  // safe even if they are being written.
-  static FN_KERNEL void initialize(const Arguments& arguments, std::byte*) {
-    const int lane = static_cast<int>(threadIdx.x) - arguments.plan.groups * kGroupThreads;
-    const int knob = arguments.plan.workspace_bytes >> 16 & 15;
-    const int k_boxes = min(knob > 0 ? knob - 1 : 4, ceil_div(arguments.gemm.k, kBox));
-    if (lane < 0 || lane >= k_boxes * kBoxes || arguments.plan.m_blocks > 1 ||
-        arguments.head.live != nullptr)
-      return;
-    const Task task = arguments.scheduler.task(blockIdx.x);
-    const Box box =
-        HeadOperands::weights(arguments, task.first_column, lane % kBoxes, lane / kBoxes);
-    ptx::prefetch_box(*box.map, box.at[0], box.at[1]);
   }
 
   FN_KERNEL void begin(const Task& task) {
@@ -89,9 +70,6 @@ class HeadEpilogue : public EpilogueDefaults {
 
   template <class Ring>
   FN_KERNEL void multiply(Ring& mainloop) {
-    if (lag_ > 0 && warp_ >= 4 && (++tiles_ == 2 || (lag_ % 2 == 1 && tiles_ > 2))) {
-      for (const uint32_t start = clock(); static_cast<uint32_t>(clock()) - start < lag_;) continue;
-    }
     if (is_bfloat16()) {
       multiply_as<true>(mainloop);
     } else {
@@ -172,8 +150,6 @@ class HeadEpilogue : public EpilogueDefaults {
 
   int warp_;
   int rows_;
-  int lag_;
-  int tiles_ = 0;
 };
 
 }  // namespace fused_norm::cuda
