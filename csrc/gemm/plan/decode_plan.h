@@ -8,8 +8,8 @@ namespace fused_norm {
 inline constexpr int kMaxDecodeRows = 64;
 inline constexpr int kDecodeWarps = 8;
 inline constexpr int kDecodeThreads = kDecodeWarps * kWarpSize;
-inline constexpr int kDecodeStages = 4;
-inline constexpr int kGroupColumns = 8;  // of one tensor-core instruction
+inline constexpr int kProducerThreads = 4 * kWarpSize;  // after those that multiply
+inline constexpr int kGroupColumns = 8;                 // of one tensor-core instruction
 inline constexpr int kGroupsPerWarp = 4;
 inline constexpr int kMaxTaskColumns = 128;
 inline constexpr int kSumRows = 16;         // whose partial sums are added at a time
@@ -43,7 +43,8 @@ struct DecodePlan {
   // A slab is one step of k for each split, and a stage is some slabs.
   int slabs = 0;  // of a task
   int slabs_per_stage = 0;
-  int hinted_stages = 0;  // asked of L2 while the kernels before still run
+  int stages = 0;
+  int hinted_bytes = 0;  // of each weight row, asked of L2 while the kernels before still run
   // With a norm: the warps that share a row, and the vectors that each lane has.
   int prologue_warps = 1;
   int prologue_vectors = 1;
