@@ -62,6 +62,18 @@ def test_a_rows_bits_are_the_same_in_any_batch(cuda, dtype, kind, k, n):
             assert_same_bits(part, expected[rows])
 
 
+@pytest.mark.parametrize(
+    "plan", [{"workspace_bytes": 226 << 10}, {"buffers": 2}, {"stages": 0}], ids=str
+)
+def test_the_ring_and_the_hints_change_no_bit(cuda, plan):
+    x, skip, (weight,), _ = layers(64, 4104, [20_000], bf16, cuda)
+    for m in (1, 16, 64):
+        expected = fused_norm.linear_skip(x[:m], weight, skip[:m])
+        with forced_gemm_plan(cuda, kind="decode", **plan):
+            result = torch.ops.fused_norm.linear_skip(x[:m], weight, skip[:m], None, True)[0]
+        assert_same_bits(result, expected)
+
+
 def test_a_chain_sees_weights_that_the_kernel_before_wrote(cuda):
     x, _, (weight,), _ = layers(64, 1024, [1024], bf16, cuda)
 
