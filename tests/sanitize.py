@@ -128,7 +128,7 @@ def linears():
 
 def turn_heads(x, weight):
     for dtype, interleaved in [(x.dtype, False), (torch.float32, True)]:
-        cos, sin, norm = (torch.randn(size).to(x.device, dtype) for size in [(300, 16)] * 2 + [64])
+        cos, sin, norm = (torch.randn(size).to(x.device, dtype) for size in [(300, 32)] * 2 + [64])
         heads = {"rotary": fused_norm.Rotary(cos, sin, interleaved), "head_size": 64}
         fused_norm.linear(x, [weight] * 3, head_norm_weight=(norm, norm, None), **heads)
 

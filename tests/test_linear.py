@@ -138,48 +138,6 @@ def test_the_norm_of_any_sum(device, dtype, kind):
 
 
 @every_plan
-@pytest.mark.parametrize("eps", [0.0, 1e-5])
-def test_the_norm_of_a_hard_sum(device, plan, kind, eps):
-    values = torch.randn(600, device=device)
-    steps = (torch.arange(600, device=device) // 256).float()
-    rows = [values * size for size in (0, 1e-38, 1e-25, 1, 1e25, 5e37)]
-    rows += [values * 0 + 3e30, values + 200, (steps - 1) * 3e38, values * 1e-25 ** (steps - 1)]
-    rows += [(values > 2.5) * 2.0**-7 + 1, values * torch.nan]
-    skip = torch.stack(rows).bfloat16()
-    x, weight = skip.new_zeros(len(rows), 8), skip.new_zeros(600, 8)
-    with forced_gemm_plan(device, **plan):
-        check_norm_of_sum(kind, x, weight, skip, eps=eps)
-
-
-@every_plan
-@pytest.mark.parametrize(("k", "n"), [(64, 1000), (1024, 768), (320, 4096), (64, 8192)])
-def test_the_norm_of_many_rows(cuda, plan, k, n):
-    x, skip, (weight,), (bias,) = layers(12_000_000 // n, k, [n], bf16, cuda)
-    with forced_gemm_plan(cuda, **plan):
-        check_norm_of_sum("layer", x, weight, skip, bias, bias, bias)
-        check_norm_of_sum("rms", x, weight, skip, None, bias)
-
-
-def test_norms_of_sums_on_streams_and_in_graphs(cuda):
-    x, skip, (weight,), _ = layers(3000, 256, [4096], bf16, cuda)
-    graph, streams = torch.cuda.CUDAGraph(), [torch.cuda.Stream(priority=-i) for i in range(4)]
-    with forced_gemm_plan(cuda, kind="linear"):
-        with torch.cuda.graph(graph):
-            captured = fused_norm.linear_skip(x, weight, skip, norm="rms")
-        graph.replay()
-        skip.mul_(3)
-        graph.replay()
-        torch.cuda.synchronize()
-        results = []
-        for stream in streams * 10:
-            with torch.cuda.stream(stream):
-                results.append(fused_norm.linear_skip(x, weight, skip, norm="rms"))
-    torch.cuda.synchronize()
-    for result in results:
-        assert_same_bits(result, captured)
-
-
-@every_plan
 def test_blocks_that_take_many_tiles(cuda, plan):
     x, skip, (weight,), (bias,) = layers(5000, 320, [2304], bf16, cuda)
     _, _, weights, _ = layers(1, 2304, [1000, 1000], bf16, cuda)

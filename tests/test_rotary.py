@@ -294,7 +294,7 @@ def test_heads_of_many_tokens(cuda, plan, k):
         check_heads(x.view(3, 1500, k), weights, biases, [rotary, rotary, None], norms, 128)
 
 
-def test_steps_have_no_kernels_of_their_own(cuda):
+def test_heads_take_one_launch_or_none(cuda):
     x, skip, weights, biases = layers(300, 128, [128] * 3, torch.bfloat16, cuda)
     rotary = tables(torch.arange(300, device=cuda), 128, dtype=x.dtype)
     heads = {"rotary": rotary, "head_size": 128, "head_norm_weight": [*biases[:2], None]}
@@ -312,7 +312,7 @@ def test_steps_have_no_kernels_of_their_own(cuda):
         return [names.count(f"::{name}_kernel<") for name in ("linear", "row", "heads")]
 
     assert kernels("workspace") == [0, 1, 1]
-    assert kernels("linear") == [2, 0, 0]
+    assert kernels("linear") == [2, 1, 0]
 
 
 @halves

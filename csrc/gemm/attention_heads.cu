@@ -1,5 +1,5 @@
 // QK-norm and RoPE in one pass of their own, for heads that no epilogue has finished.
-#include "gemm/epilogue/head_lane.cuh"
+#include "gemm/head_lane.cuh"
 #include "gemm/sm90/kernels.h"
 
 namespace fused_norm::cuda {

@@ -26,7 +26,6 @@ struct AttentionHeads {
   };
 
   int size = 0;
-  bool whole = false;
   bool interleaved = false;
   bool rounds_before_weight = false;
   float eps = 0;

@@ -69,19 +69,4 @@ struct Linear {
   }
 };
 
-// A norm of the rows of linear + skip. Its parameters have the rows' dtype, and may be null.
-struct SumNorm {
-  static constexpr int kSlotBytes = 16;
-
-  AlignedRows result;
-  const std::byte* weight = nullptr;
-  const std::byte* bias = nullptr;
-  std::byte* slots = nullptr;  // [slices, slot_rows], where blocks leave each other their moments
-  int slot_rows = 0;           // of whole blocks
-  float eps = 0;
-  float weight_offset = 0;
-  bool centered = false;
-  bool rounds_before_weight = false;
-};
-
 }  // namespace fused_norm

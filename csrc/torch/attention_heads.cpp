@@ -114,6 +114,29 @@ void run_row_kernels(const NormLinearCall& call, const HeadSteps& steps, const a
   if (steps.pairs() > 0) steps.rotary.turn(heads);
 }
 
+// Whether all columns turn, by halves and with the first result's tables, and nothing needs a copy.
+bool has_whole_heads(const NormLinearCall& call) {
+  const auto is_plain = [&](const at::Tensor& t) {
+    return t.dtype() == call.input.dtype() && is_whole_vectors(view_of(t));
+  };
+  const auto is_same = [&](const at::Tensor& t, const at::Tensor& first) {
+    return first.defined() && is_plain(t) && t.const_data_ptr() == first.const_data_ptr() &&
+           t.dtype() == first.dtype() && t.sizes() == first.sizes() &&
+           t.strides() == first.strides();
+  };
+  const Rotary shared = steps_of(call, 0).rotary;
+  for (size_t i = 0; i < call.weights.size(); ++i) {
+    const HeadSteps steps = steps_of(call, i);
+    if (steps.normalizes && !is_plain(steps.weight)) return false;
+    if (steps.pairs() == 0) continue;
+    if (call.interleaved || 2 * steps.pairs() != call.head_size ||
+        !is_same(steps.rotary.cos, shared.cos) || !is_same(steps.rotary.sin, shared.sin)) {
+      return false;
+    }
+  }
+  return call.head_size >= kBox;
+}
+
 }  // namespace
 
 void check_heads(const NormLinearCall& call, size_t index, c10::SymIntArrayRef shape,
@@ -141,29 +164,9 @@ int head_size_for_epilogue(const NormLinearCall& call) {
     if (!steps.fit_lanes(call.input, size) || call.weights[i].size(0) % size != 0) return 0;
     any |= !steps.empty();
   }
-  return any && call.weights.size() <= Linear::kMaxLayers ? static_cast<int>(size) : 0;
-}
-
-bool has_whole_heads(const NormLinearCall& call) {
-  const auto is_plain = [&](const at::Tensor& t) {
-    return t.dtype() == call.input.dtype() && is_whole_vectors(view_of(t));
-  };
-  const auto is_same = [&](const at::Tensor& t, const at::Tensor& first) {
-    return first.defined() && is_plain(t) && t.const_data_ptr() == first.const_data_ptr() &&
-           t.dtype() == first.dtype() && t.sizes() == first.sizes() &&
-           t.strides() == first.strides();
-  };
-  const Rotary shared = steps_of(call, 0).rotary;
-  for (size_t i = 0; i < call.weights.size(); ++i) {
-    const HeadSteps steps = steps_of(call, i);
-    if (steps.normalizes && !is_plain(steps.weight)) return false;
-    if (steps.pairs() == 0) continue;
-    if (call.interleaved || 2 * steps.pairs() != call.head_size ||
-        !is_same(steps.rotary.cos, shared.cos) || !is_same(steps.rotary.sin, shared.sin)) {
-      return false;
-    }
-  }
-  return call.head_size >= kBox;
+  return any && call.weights.size() <= Linear::kMaxLayers && has_whole_heads(call)
+             ? static_cast<int>(size)
+             : 0;
 }
 
 AttentionHeads describe_for_epilogue(const NormLinearCall& call, Tensors& copies) {

@@ -13,10 +13,8 @@ namespace fused_norm {
 void check_heads(const NormLinearCall& call, size_t index, c10::SymIntArrayRef shape,
                  const Checks& checks);
 
-// The heads' size if an epilogue can finish all of the call's, and otherwise 0.
+// The heads' size if LinearHeads can finish all of the call's, and otherwise 0.
 int head_size_for_epilogue(const NormLinearCall& call);
-
-bool has_whole_heads(const NormLinearCall& call);
 
 // `copies` keeps alive what the description points to.
 AttentionHeads describe_for_epilogue(const NormLinearCall& call, Tensors& copies);

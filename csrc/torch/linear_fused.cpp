@@ -38,7 +38,7 @@ AlignedRows rows_of(const at::Tensor& matrix) {
   return {view_of(matrix).data, 2 * (matrix.size(0) == 1 ? matrix.size(1) : matrix.stride(0))};
 }
 
-// Of a bias or a norm's parameter. `copies` keeps it alive.
+// `copies` keeps it alive.
 const std::byte* aligned_vector(const at::Tensor& vector, Tensors& copies) {
   if (!vector.defined()) return nullptr;
   return view_of(copies.emplace_back(is_whole_vectors(vector) ? vector : as_matrix(vector))).data;
@@ -46,30 +46,6 @@ const std::byte* aligned_vector(const at::Tensor& vector, Tensors& copies) {
 
 AlignedRows result_rows(const at::Tensor& result) {
   return {writable_view_of(result).data, 2 * result.size(-1)};
-}
-
-bool suits_epilogue(const LinearSkipCall& call) {
-  const auto fits = [&](const at::Tensor& t) {
-    return !t.defined() || t.dtype() == call.input.dtype();
-  };
-  return call.norm && fits(call.norm_weight) && fits(call.norm_bias);
-}
-
-SumNorm describe_norm(const LinearSkipCall& call, const GemmPlan& plan, int m,
-                      const at::Tensor& result, Tensors& copies) {
-  const int rows = plan.row_blocks(m) * plan.rows();
-  const at::Tensor slots = new_output({plan.slices, rows, SumNorm::kSlotBytes}, at::kByte, result);
-  copies.push_back(slots);
-  return {.result = result_rows(result),
-          .weight = aligned_vector(call.norm_weight, copies),
-          .bias = aligned_vector(call.norm_bias, copies),
-          .slots = static_cast<std::byte*>(slots.data_ptr()),
-          .slot_rows = rows,
-          .eps = epsilon(call.eps, result.scalar_type()).narrow,
-          // A missing weight is read as zeros.
-          .weight_offset = call.norm_weight.defined() ? static_cast<float>(call.weight_offset) : 1,
-          .centered = call.norm == "layer",
-          .rounds_before_weight = call.round_before_weight};
 }
 
 }  // namespace
@@ -88,28 +64,33 @@ LinearProblem linear_problem(int64_t m, int64_t k, std::span<const int64_t> widt
   return problem;
 }
 
-LinearPlan FusedLinear::plan() const {
+LinearProblem FusedLinear::problem() const {
   c10::SmallVector<int64_t, Linear::kMaxLayers> widths;
   for (const LinearLayer& layer : layers) widths.push_back(layer.weight.size(0));
   const int64_t k = input.size(-1);
   LinearProblem problem = linear_problem(input.numel() / std::max<int64_t>(k, 1), k, widths, gated,
                                          activation != Activation::kNone, skip.defined());
-  const DeviceFacts device = facts_of(input.device());
-  problem.fusable &= device.wgmma && input.element_size() == 2 &&
-                     (weights_run_along(layers, -1) || weights_run_along(layers, -2));
+  problem.fusable &=
+      input.element_size() == 2 && (weights_run_along(layers, -1) || weights_run_along(layers, -2));
   // A skip that broadcasts would have to be expanded in memory.
   problem.fusable &=
       !skip.defined() || (skip.dtype() == input.dtype() && skip.numel() == problem.m * widths[0]);
-  if (heads != nullptr && heads->head_size) problem.head_size = head_size_for_epilogue(*heads);
-  problem.whole_heads = problem.head_size > 0 && has_whole_heads(*heads);
-  problem.normalizes = norm != nullptr && suits_epilogue(*norm);
-  PlanControl& control = plan_control();
-  const LinearPlan plan = plan_linear(problem, device, control.gemm_request);
-  control.last_gemm = static_cast<const GemmPlan&>(plan);
-  return plan;
+  problem.has_heads = heads != nullptr && heads->head_size;
+  if (problem.has_heads) problem.head_size = head_size_for_epilogue(*heads);
+  problem.normalizes = before_norm;
+  return problem;
 }
 
-void FusedLinear::run(const LinearPlan& plan, std::span<const at::Tensor> results) const {
+GemmPlan FusedLinear::plan() const {
+  const DeviceFacts device = facts_of(input.device());
+  LinearProblem on_device = problem();
+  on_device.fusable &= device.wgmma;
+  PlanControl& control = plan_control();
+  return control.last_gemm.emplace(plan_linear(on_device, device, control.gemm_request));
+}
+
+bool FusedLinear::run(const GemmPlan& plan, std::span<const at::Tensor> results) const {
+  const bool takes_heads = problem().epilogue_takes_heads(plan);
 #ifdef FN_WITH_CUDA
   const CurrentStream stream(input.device());
   const at::Tensor a = as_matrix(input);
@@ -124,11 +105,6 @@ void FusedLinear::run(const LinearPlan& plan, std::span<const at::Tensor> result
                 .input = rows_of(a),
                 .skip = rows_of(addend)};
   Tensors copies;
-  SumNorm sum_norm;
-  if (plan.normalizes) {
-    sum_norm = describe_norm(*norm, plan, linear.m, results[0], copies);
-    results = results.subspan(1);
-  }
   for (size_t i = 0; i < layers.size(); ++i) {
     const auto& [weight, bias] = layers[i];
     linear.layer[i] = {.weight = rows_of(linear.weights_along_n ? weight.t() : weight),
@@ -138,10 +114,10 @@ void FusedLinear::run(const LinearPlan& plan, std::span<const at::Tensor> result
     linear.has_bias |= bias.defined();
   }
   AttentionHeads described;
-  if (plan.finishes_heads) described = describe_for_epilogue(*heads, copies);
-  described.whole = plan.whole_heads;
-  cuda::launch_linear(linear, sum_norm, described, plan, stream);
+  if (takes_heads) described = describe_for_epilogue(*heads, copies);
+  cuda::launch_linear(linear, described, plan, stream);
 #endif
+  return takes_heads;
 }
 
 }  // namespace fused_norm

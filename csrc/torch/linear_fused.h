@@ -27,14 +27,14 @@ struct FusedLinear {
   Activation activation = Activation::kNone;
   bool gated = false;
   at::Tensor skip;
-  // The calls whose attention heads, or whose norm of the sum, the plan may give to the epilogue.
-  const NormLinearCall* heads = nullptr;
-  const LinearSkipCall* norm = nullptr;
+  const NormLinearCall* heads = nullptr;  // the call, if it may have attention heads
+  bool before_norm = false;               // whether a norm of the sum follows
 
-  LinearPlan plan() const;
+  LinearProblem problem() const;
+  GemmPlan plan() const;
 
-  // `results` are contiguous, and those of a plan that normalises are LinearSkipCall::run's.
-  void run(const LinearPlan& plan, std::span<const at::Tensor> results) const;
+  // `results` are contiguous. Returns whether the epilogue finishes their heads.
+  bool run(const GemmPlan& plan, std::span<const at::Tensor> results) const;
 };
 
 }  // namespace fused_norm

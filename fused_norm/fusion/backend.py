@@ -21,7 +21,6 @@ from fused_norm.fusion import (
     lowering,
     projections,
     roundings,
-    sum_norms,
 )
 from fused_norm.fusion.graphs import source_hash
 from fused_norm.fusion.report import Entry, Report
@@ -103,7 +102,6 @@ class BackendPass(CustomGraphPass):
             projections.rewrite(graph, report)
             chains.link(graph, report)
             rewrite(graph, report, partial(costs.extra_pass, stored=sums))
-            sum_norms.join(graph, report)
             lowering.mark(graph)
             if not self.keeps_kernels:
                 attention.simplify(graph)

@@ -66,10 +66,11 @@ class BoxVector {
   uint32_t pair_ = 0;
 };
 
-// The tensor cores idle while take_tile runs, so that only rounds the tile and holds it in
-// registers. `Self::step()` does the rest piece by piece, each under a stage of the next tile's
-// WGMMAs, and counts `step_` up to Self::kSteps.
-template <class Self, int kColumns, class T, int kHeld = kColumns / 4>
+// The tensor cores idle while take_tile runs, so it ends by rounding the tile and holding it in
+// registers. `Self::step()` stores it piece by piece, each under a stage of the next tile's WGMMAs,
+// and counts `step_` up to Self::kSteps. Only a step of up to about 250 instructions is hidden: a
+// longer one stalls its warpgroup, and such work is quicker in take_tile.
+template <class Self, int kColumns, class T>
 class LinearEpilogue : public EpilogueDefaults {
  public:
   using Arguments = LinearArguments;
@@ -128,18 +129,12 @@ class LinearEpilogue : public EpilogueDefaults {
     }
   }
 
-  FN_KERNEL uint32_t rounded(int pair) const { return Packing<T>::pack(tile_.values + 2 * pair); }
-
-  FN_KERNEL void start_steps(int tile_first) {
+  FN_KERNEL void hold_tile(int tile_first) {
+#pragma unroll
+    for (int i = 0; i < kTile / 4; ++i) held_[i] = Packing<T>::pack(tile_.values + 2 * i);
     held_row_ = tile_.first_row;
     held_column_ = tile_first;
     step_ = 0;
-  }
-
-  FN_KERNEL void hold_tile(int tile_first) {
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) held_[i] = rounded(i);
-    start_steps(tile_first);
   }
 
   // Registers have no run-time index.
@@ -158,7 +153,7 @@ class LinearEpilogue : public EpilogueDefaults {
 
   const Arguments& arguments_;
   Part tile_;
-  uint32_t held_[kHeld] = {};  // the last tile's pairs
+  uint32_t held_[kTile / 4] = {};  // the last tile's pairs
   EpilogueStore store_;
   int warp_;
   int first_column_ = 0;

@@ -21,33 +21,22 @@ class LinearActivation : public LinearEpilogue<LinearActivation<kColumns, T>, kC
   template <class Ring>
   FN_KERNEL void take_tile(Ring&, int tile_first, int) {
     this->add_bias();
-    if (early()) {
-      const auto activate = [&](int parity) {
-        visit_activation(arguments_.gemm.activation, [&](auto function) {
-          this->tile_.each([&](float& x, int e) {
-            if (e / (2 * kPairs) % 2 == parity) x = function(x);
-          });
-        });
-      };
-      activate(0);
-      if (arguments_.gemm.gated) {
-        this->tile_.each([&](float& x, int e) {
-          if (e / (2 * kPairs) % 2 == 0) x *= this->tile_.values[e + 2 * kPairs];
-        });
-      } else {
-        activate(1);
-      }
+    if (!arguments_.gemm.gated) {
+      visit_activation(arguments_.gemm.activation, [&](auto function) {
+        this->tile_.each([&](float& x, int) { x = function(x); });
+      });
     }
     this->hold_tile(tile_first);
   }
 
-  // One box of a result. It rounds where the unfused code does.
+  // One box of a result. A gate has half as many activations, few enough to be hidden here. It
+  // then rounds where the unfused code does.
   FN_KERNEL void step() {
     const Linear& linear = arguments_.gemm;
     uint32_t pairs[kPairs];
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) pairs[i] = this->held_pair(step_, i);
-    visit_activation(early() ? Activation::kNone : linear.activation, [&](auto function) {
+    visit_activation(linear.gated ? linear.activation : Activation::kNone, [&](auto function) {
 #pragma unroll
       for (uint32_t& pair : pairs) {
         const float values[] = {function(Packing<T>::unpack(pair, 0)),
@@ -55,7 +44,7 @@ class LinearActivation : public LinearEpilogue<LinearActivation<kColumns, T>, kC
         pair = Packing<T>::pack(values);
       }
     });
-    if (linear.gated && !early()) {
+    if (linear.gated) {
       // A gate's box comes before the one that it multiplies.
 #pragma unroll
       for (int i = 0; i < kPairs; ++i)
@@ -68,8 +57,6 @@ class LinearActivation : public LinearEpilogue<LinearActivation<kColumns, T>, kC
   }
 
  private:
-  FN_KERNEL bool early() const { return arguments_.plan.workspace_bytes != 0; }
-
   static FN_KERNEL uint32_t product(uint32_t a, uint32_t b) {
     using Pair = std::conditional_t<Base::kBFloat16, __nv_bfloat162, __half2>;
     const Pair pair = reinterpret_cast<const Pair&>(a) * reinterpret_cast<const Pair&>(b);

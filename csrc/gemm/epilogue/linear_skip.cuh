@@ -5,14 +5,14 @@
 
 namespace fused_norm::cuda {
 
-// Holds the sum for Self's steps.
-template <class Self, int kColumns, class T>
-class SkipEpilogue : public LinearEpilogue<Self, kColumns, T> {
-  using Base = LinearEpilogue<Self, kColumns, T>;
+template <int kColumns, class T>
+class LinearSkip : public LinearEpilogue<LinearSkip<kColumns, T>, kColumns, T> {
+  using Base = LinearEpilogue<LinearSkip, kColumns, T>;
   using Base::tile_;
   using typename Base::Part;
 
  public:
+  static constexpr int kSteps = Base::kBoxes;
   using Base::Base;
 
   // The skip follows a tile's operands through the ring, two boxes for each warpgroup to a stage.
@@ -44,6 +44,11 @@ class SkipEpilogue : public LinearEpilogue<Self, kColumns, T> {
     this->hold_tile(tile_first);
   }
 
+  FN_KERNEL void step() {
+    const int box = this->step_++;
+    this->write([&](int i) { return this->held_pair(box, i); }, 0, this->held_column_ + box * kBox);
+  }
+
  private:
   // `boxes` has the block's 128 rows.
   FN_KERNEL void add_skip(int box, const std::byte* boxes) {
@@ -57,17 +62,6 @@ class SkipEpilogue : public LinearEpilogue<Self, kColumns, T> {
       for (int j = 0; j < 8; ++j)
         tile_.values[box * Part::kPerBox + 8 * i + j] += Packing<T>::unpack(words[j / 2], j % 2);
     }
-  }
-};
-
-template <int kColumns, class T>
-struct LinearSkip : SkipEpilogue<LinearSkip<kColumns, T>, kColumns, T> {
-  static constexpr int kSteps = kColumns / kBox;
-  using SkipEpilogue<LinearSkip, kColumns, T>::SkipEpilogue;
-
-  FN_KERNEL void step() {
-    const int box = this->step_++;
-    this->write([&](int i) { return this->held_pair(box, i); }, 0, this->held_column_ + box * kBox);
   }
 };
 

@@ -50,9 +50,6 @@ class EpilogueStore {
     }
   }
 
-  // The warp's, for an epilogue that uses neither write.
-  FN_KERNEL std::byte* buffers() const { return buffers_; }
-
   // Shared memory must outlive the copies.
   static FN_KERNEL void close() { ptx::wait_for_boxes<0>(); }
 

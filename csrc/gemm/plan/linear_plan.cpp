@@ -12,6 +12,7 @@ constexpr int64_t kMaxExtent = int64_t{1} << 30;
 // Estimates are in microseconds, fitted to an H200. They only have to rank the plans.
 constexpr double kLaunch = 2.2;
 constexpr double kNextLaunch = 1.2;
+constexpr double kNextGemm = 3;
 constexpr double kFlopsPerMultiprocessor = 5.7e6;  // cuBLAS's
 
 double transfer_time(int64_t elements, const DeviceFacts& device) {
@@ -31,24 +32,19 @@ double pass_time(const LinearProblem& p, int elements, const DeviceFacts& device
   return transfer_time(results * elements, device) * (results < kCachedElements ? 0.6 : 1);
 }
 
-// The blocks that wait for each other's moments.
-int64_t blocks_together(const LinearPlan& plan) {
-  return plan.normalizes ? int64_t{plan.m_blocks} * plan.slices : 1;
-}
-
-double fused_time(const LinearProblem& p, const LinearPlan& plan, const DeviceFacts& device) {
+double fused_time(const LinearProblem& p, const GemmPlan& plan, const DeviceFacts& device) {
   const int64_t tasks = ceil_div(p.m, kRows) * plan.slices;
-  const int64_t blocks = device.multiprocessors / blocks_together(plan) * blocks_together(plan);
   // A narrow tile reads as much of `a` for half the work, which shows most on a full card.
-  const double narrow = tasks > blocks ? 0.48 : 0.42;
+  const double narrow = tasks > device.multiprocessors ? 0.45 : 0.42;
   const double per_box = plan.tile == 256 ? 0.7 : narrow;
-  const double epilogue = plan.tile * (p.activates || p.adds ? 0.006 : 0.003);
+  const bool takes_heads = p.epilogue_takes_heads(plan);
+  // What the next tile's multiplications do not hide.
+  const double epilogue = plan.tile * (takes_heads || (p.activates && !p.gated) ? 0.011 : 0.003);
   const double per_task = (per_box * static_cast<double>(ceil_div(p.k, kBox))) + epilogue;
-  const auto waves = static_cast<double>(ceil_div(tasks, blocks));
-  double time = kLaunch + std::max(waves * per_task, 1.15 * gemm_transfer_time(p, device));
-  if (p.normalizes) time += plan.normalizes ? 60 : kNextLaunch + pass_time(p, 2, device);
-  if (p.head_size > 0) time += plan.finishes_heads ? 4 : kNextLaunch + pass_time(p, 2, device);
-  return time;
+  const auto waves = static_cast<double>(ceil_div(tasks, device.multiprocessors));
+  const bool passes = p.normalizes || (p.has_heads && !takes_heads);
+  return kLaunch + std::max(waves * per_task, 1.15 * gemm_transfer_time(p, device)) +
+         (passes ? kNextLaunch + pass_time(p, 2, device) : 0);
 }
 
 // Elementwise kernels, and the elements that they move for each of the result's.
@@ -59,7 +55,7 @@ struct Passes {
 
 Passes passes_of(const LinearProblem& p) {
   if (p.normalizes) return {1, 4};
-  if (p.head_size > 0) return {1, 2};
+  if (p.has_heads) return {1, 2};
   if (p.adds) return p.compiled ? Passes{0, 2} : Passes{1, 3};  // compiled, the next norm adds
   if (p.gated) return p.compiled || !p.activates ? Passes{1, 3} : Passes{2, 5};
   return p.activates ? Passes{p.layers, 2} : Passes{0, 0};
@@ -71,13 +67,13 @@ double library_time(const LinearProblem& p, const DeviceFacts& device) {
   const double gemm = std::max(flops / kFlopsPerMultiprocessor / device.multiprocessors,
                                gemm_transfer_time(p, device));
   const Passes passes = passes_of(p);
-  return kLaunch + gemm + (kNextLaunch * (p.layers - 1 + passes.launches)) +
+  return kLaunch + gemm + (kNextGemm * (p.layers - 1)) + (kNextLaunch * passes.launches) +
          pass_time(p, passes.elements, device);
 }
 
-LinearPlan fused_plan(const LinearProblem& problem, int tile, const DeviceFacts& device,
-                      const GemmRequest& request) {
-  LinearPlan plan;
+GemmPlan fused_plan(const LinearProblem& problem, int tile, const DeviceFacts& device,
+                    const GemmRequest& request) {
+  GemmPlan plan;
   plan.kind = request.kind.value_or(GemmKind::kLinear);
   plan.tile = tile;
   // Multicast is not worth an idle block for each slice, which an odd count of few rows leaves.
@@ -88,33 +84,18 @@ LinearPlan fused_plan(const LinearProblem& problem, int tile, const DeviceFacts&
   plan.band = ceil_div(request.band.value_or(16), 2) * 2;
   plan.buffers = kMaxBuffers;
   plan.stages = tile == 256 ? 4 : 6;  // all that fit
-  plan.workspace_bytes = request.workspace_bytes.value_or(problem.gated ? 0 : 1);
   if (plan.kind != GemmKind::kLinear || (tile != 128 && tile != 256) || plan.band < 1 ||
       plan.m_blocks < 1 || plan.m_blocks > std::min(2, device.max_cluster)) {
     throw std::invalid_argument("no kernel runs " + to_string(plan));
   }
   plan.slices = static_cast<int>(ceil_div(problem.n, tile));
-  plan.whole_heads = problem.whole_heads && problem.head_size <= tile && !request.slices;
-  plan.finishes_heads = plan.whole_heads ||
-                        (problem.head_size > 0 && problem.head_size <= tile && request.slices == 1);
-  if (!problem.normalizes) return plan;
-
-  LinearPlan with_norm = plan;
-  with_norm.normalizes = true;
-  with_norm.band = plan.m_blocks;
-  // Blocks start in order, so a launch holds at most one incomplete set of those that wait for each
-  // other. Sets are small, so that launches on other streams cannot fill the card with theirs.
-  const bool safe = 4 * blocks_together(with_norm) <= device.multiprocessors;
-  return safe && (request.kind ||
-                  fused_time(problem, with_norm, device) < fused_time(problem, plan, device))
-             ? with_norm
-             : plan;
+  return plan;
 }
 
 }  // namespace
 
-LinearPlan plan_linear(const LinearProblem& problem, const DeviceFacts& device,
-                       const GemmRequest& request) {
+GemmPlan plan_linear(const LinearProblem& problem, const DeviceFacts& device,
+                     const GemmRequest& request) {
   // Coordinates and task numbers are 32 bits wide.
   const bool fusable = problem.fusable &&
                        std::max({problem.m, problem.n, problem.k}) <= kMaxExtent &&
@@ -123,12 +104,12 @@ LinearPlan plan_linear(const LinearProblem& problem, const DeviceFacts& device,
     throw std::invalid_argument("no kernel runs this problem without a workspace");
   if (!fusable || request.kind == GemmKind::kWorkspace) return {};
 
-  const auto time = [&](const LinearPlan& plan) { return fused_time(problem, plan, device); };
-  const LinearPlan plan =
+  const auto time = [&](const GemmPlan& plan) { return fused_time(problem, plan, device); };
+  const GemmPlan plan =
       std::ranges::min({fused_plan(problem, request.tile.value_or(256), device, request),
                         fused_plan(problem, request.tile.value_or(128), device, request)},
                        {}, time);
-  return request.kind || time(plan) <= library_time(problem, device) ? plan : LinearPlan{};
+  return request.kind || time(plan) <= library_time(problem, device) ? plan : GemmPlan{};
 }
 
 }  // namespace fused_norm

@@ -16,23 +16,20 @@ struct LinearProblem {
   bool activates = false;
   bool gated = false;
   bool adds = false;
-  int head_size = 0;  // if the epilogue could do QK-norm and RoPE
-  bool whole_heads = false;
-  bool normalizes = false;  // the sum, and the epilogue could
+  bool normalizes = false;  // the sum, in a pass of its own
+  bool has_heads = false;   // with QK-norm or RoPE
+  int head_size = 0;        // if the epilogue can do those, in a tile that is at least as wide
   // Whether the alternative is compiled code, which merges elementwise steps, and not eager code.
   bool compiled = false;
-};
 
-struct LinearPlan : GemmPlan {
-  // What the epilogue does of the work that it could do. The rest takes a pass of its own.
-  bool finishes_heads = false;
-  bool whole_heads = false;
-  bool normalizes = false;
+  bool epilogue_takes_heads(const GemmPlan& plan) const {
+    return plan.kind == GemmKind::kLinear && head_size > 0 && head_size <= plan.tile;
+  }
 };
 
 // GemmKind::kLinear, or kWorkspace for the library's GEMM followed by separate passes. Throws
 // std::invalid_argument if no kernel can run the problem as requested.
-LinearPlan plan_linear(const LinearProblem& problem, const DeviceFacts& device,
-                       const GemmRequest& request);
+GemmPlan plan_linear(const LinearProblem& problem, const DeviceFacts& device,
+                     const GemmRequest& request);
 
 }  // namespace fused_norm

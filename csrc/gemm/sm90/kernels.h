@@ -27,7 +27,6 @@ struct LinearArguments {
   GemmPlan plan;
   TileScheduler scheduler;
   Linear gemm;
-  SumNorm norm;          // if it has a result, whose map is the second of `results`
   AttentionHeads heads;  // if they have a size
 };
 
@@ -35,9 +34,6 @@ struct LinearArguments {
 // and allow one thread.
 const void* softmax_kernel_for(const GemmPlan& plan, Extras extras);
 const void* linear_kernel_for(const LinearArguments& arguments);
-
-// Takes a SumNorm, and a thread for each of its slots, which it marks as empty.
-const void* empty_slots_kernel();
 
 // Takes AttentionHeads. It runs on any card.
 const void* attention_heads_kernel(const AttentionHeads& heads);

@@ -79,11 +79,10 @@ uint32_t resident_blocks(const void* kernel, const LaunchShape& shape, const Str
   return std::max(clusters, 1) * shape.cluster.x;
 }
 
-// So many consecutive tasks wait for each other, and must run `together`. Where only the device
-// knows the tasks, the launch `fills_card`.
+// Where only the device knows the tasks, the launch `fills_card`.
 template <class Arguments>
 void launch_tasks(const void* kernel, Arguments& arguments, const Stream& stream,
-                  uint32_t together = 1, bool fills_card = false) {
+                  bool fills_card = false) {
   const GemmPlan& plan = arguments.plan;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes));
   const bool lends_registers = plan.kind == GemmKind::kLinear || plan.kind == GemmKind::kReduce;
@@ -92,7 +91,7 @@ void launch_tasks(const void* kernel, Arguments& arguments, const Stream& stream
       dim3(plan.groups * kGroupThreads + (lends_registers ? kGroupThreads : kWarpSize)),
       dim3(plan.cluster()), plan.shared_bytes(arguments.gemm.k)};
   if (lends_registers || plan.kind == GemmKind::kSinglePass) {
-    const uint32_t resident = resident_blocks(kernel, shape, stream) / together * together;
+    const uint32_t resident = resident_blocks(kernel, shape, stream);
     shape.grid.x = fills_card ? resident : std::min(shape.grid.x, resident);
   }
   void* argument = &arguments;
@@ -119,13 +118,12 @@ void launch_gemm(const Gemm& gemm, const GemmPlan& plan, const Stream& stream) {
   launch_tasks(softmax_kernel_for(plan, gemm.extras()), arguments, stream);
 }
 
-void launch_linear(const Linear& linear, const SumNorm& norm, const AttentionHeads& heads,
-                   const GemmPlan& plan, const Stream& stream) {
+void launch_linear(const Linear& linear, const AttentionHeads& heads, const GemmPlan& plan,
+                   const Stream& stream) {
   LinearArguments arguments{.input = tensor_map(linear.input, linear.m, linear.k),
                             .plan = plan,
                             .scheduler = TileScheduler(plan, 1, linear.m, linear.columns()),
                             .gemm = linear,
-                            .norm = norm,
                             .heads = heads};
   if (linear.skip.data != nullptr)
     arguments.skip = tensor_map(linear.skip, linear.m, linear.layer[0].n);
@@ -136,15 +134,7 @@ void launch_linear(const Linear& linear, const SumNorm& norm, const AttentionHea
     if (layer.result.data != nullptr)
       arguments.results[i] = tensor_map(layer.result, linear.m, layer.n, true);
   }
-  uint32_t together = 1;
-  if (norm.result.data != nullptr) {
-    arguments.results[1] = tensor_map(norm.result, linear.m, linear.layer[0].n, true);
-    together = plan.band * plan.slices;
-    void* argument = &arguments.norm;
-    launch(empty_slots_kernel(), {dim3(arguments.scheduler.tasks()), dim3(plan.rows())}, &argument,
-           stream);
-  }
-  launch_tasks(linear_kernel_for(arguments), arguments, stream, together);
+  launch_tasks(linear_kernel_for(arguments), arguments, stream);
 }
 
 void launch_attention_heads(const AttentionHeads& heads, int layers, const Stream& stream) {
@@ -185,7 +175,7 @@ void launch_head(const Gemm& gemm, const Head& head, const GemmPlan& plan, const
                           head};
   if (head.live != nullptr)
     arguments.packed = tensor_map({head.packed, int64_t{2} * gemm.k}, gemm.m, gemm.k);
-  launch_tasks(head_kernels().gemms.at(std::to_underlying(head.goal)), arguments, stream, 1,
+  launch_tasks(head_kernels().gemms.at(std::to_underlying(head.goal)), arguments, stream,
                head.live != nullptr);
 }
 

@@ -70,19 +70,6 @@ FN_KERNEL void send(float4* slot, float4 value, uint64_t* barrier, uint32_t rank
       : "memory");
 }
 
-// These two pass L1 by, so that blocks can wait for each other's values.
-FN_KERNEL void post(double2* slot, double2 value) {
-  asm volatile("st.relaxed.gpu.global.v2.f64 [%0], {%1, %2};" ::"l"(slot), "d"(value.x),
-               "d"(value.y));
-}
-FN_KERNEL double2 poll(const double2* slot) {
-  double2 value;
-  asm volatile("ld.relaxed.gpu.global.v2.f64 {%0, %1}, [%2];"
-               : "=d"(value.x), "=d"(value.y)
-               : "l"(slot));
-  return value;
-}
-
 // Four 8 x 8 matrices of 16-bit elements; lanes 8i to 8i + 7 give the rows of matrix i.
 FN_KERNEL void store_matrices(void* row, uint4 words) {
   asm volatile(

@@ -9,7 +9,7 @@
 namespace fused_norm::cuda {
 
 // Without kWide, no table or weight is float32.
-template <class T, bool kWide = true>
+template <class T, bool kWide>
 class HeadLane {
   static constexpr int kLength = AttentionHeads::kLaneColumns / 2;  // of a vector
   using Heads = AttentionHeads;
