@@ -62,9 +62,7 @@ def test_a_rows_bits_are_the_same_in_any_batch(cuda, dtype, kind, k, n):
             assert_same_bits(part, expected[rows])
 
 
-@pytest.mark.parametrize(
-    "plan", [{"workspace_bytes": 226 << 10}, {"buffers": 2}, {"stages": 0}], ids=str
-)
+@pytest.mark.parametrize("plan", [{"workspace_bytes": 100 << 10}, {"stages": 0}], ids=str)
 def test_the_ring_and_the_hints_change_no_bit(cuda, plan):
     x, skip, (weight,), _ = layers(64, 4104, [20_000], bf16, cuda)
     for m in (1, 16, 64):

@@ -35,35 +35,6 @@ FN_KERNEL void copy_vector(uint32_t target, const std::byte* source, bool exists
       "l"(source), "r"(uint32_t{exists}), "r"(uint32_t{wanted}) : "memory");
 }
 
-// An mbarrier, as far as sm_80 has it.
-class Barrier {
- public:
-  FN_KERNEL void initialize(uint32_t arrivals) {
-    FN_AMPERE_ASM("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)),
-                  "r"(arrivals) : "memory");
-  }
-  FN_KERNEL void arrive() {
-    FN_AMPERE_ASM("{ .reg .b64 s; mbarrier.arrive.shared.b64 s, [%0]; }" ::"r"(
-        shared_address(this)) : "memory");
-  }
-  // Once all of this thread's copies so far have arrived.
-  FN_KERNEL void arrive_after_copies() {
-    FN_AMPERE_ASM(
-        "cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
-  }
-  FN_KERNEL void wait(uint32_t parity) {
-    if constexpr (kHopper) return mbarrier_wait(&state_, parity);
-    FN_AMPERE_ASM(
-        "{ .reg .pred done;\n"
-        "retry: mbarrier.test_wait.parity.shared.b64 done, [%0], %1;\n"
-        "@!done bra retry; }" ::"r"(shared_address(this)),
-        "r"(parity) : "memory");
-  }
-
- private:
-  uint64_t state_;
-};
-
 // Closes a group of this thread's copies.
 FN_KERNEL void commit_copies() {
   FN_AMPERE_ASM("cp.async.commit_group;" :: : "memory");

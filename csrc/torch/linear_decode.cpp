@@ -50,7 +50,7 @@ NormPrologue norm_prologue(const NormLinearCall& call) {
            (parameter.dtype() == call.input.dtype() && is_addressable(parameter, -1));
   };
   if (!call.norm || !fits(call.norm_weight) || !fits(call.norm_bias) ||
-      !normalizes_in_prologue(call.input.numel() / k, k, plan_control().gemm_request)) {
+      !normalizes_in_prologue(call.input.numel() / k, k)) {
     return {};
   }
   return {.present = true,

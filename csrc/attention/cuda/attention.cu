@@ -18,7 +18,9 @@ FN_KERNEL void prefetch_cache(const Attention& a, const AttentionTask& task, Kep
   for (int i = 0; i < kChunks; ++i) {
     const Chunk chunk = chunks.next(true);
     if ((chunk.kept >> key & 1) == 0) continue;
-    ptx::prefetch_to_l2(cache.at(task.batch, task.group, chunk.first + key), 2 * a.head_size);
+    const std::byte* row = cache.at(task.batch, task.group, chunk.first + key);
+#pragma unroll 1
+    for (int offset = 0; offset < 2 * a.head_size; offset += 128) ptx::prefetch_to_l2(row + offset);
   }
 }
 

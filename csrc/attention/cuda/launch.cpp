@@ -10,7 +10,7 @@ namespace fused_norm::cuda {
 // The choice fixes the order of every sum, so it must not depend on the batch.
 void launch_attention(Attention attention, const Stream& stream, const GemmRequest& request) {
   constexpr int kKeysPerBlock = 256;
-  attention.warps = request.groups.value_or(attention.width() == kMaxHeadSize ? 4 : kDecodeWarps);
+  attention.warps = attention.width() == kMaxHeadSize ? 4 : kDecodeWarps;
   const unsigned wanted = request.m_blocks.value_or(ceil_div(attention.length, kKeysPerBlock));
   attention.cluster = std::min(
       {static_cast<int>(std::bit_floor(wanted)), kMaxGemmCluster, stream.facts().max_cluster});

@@ -46,12 +46,12 @@ class DecodeEpilogue {
     const AlignedRows result = gemm.layer[layer_].result;
 #pragma unroll 1
     for (int block = 0; block < Accumulator::kBlocks && block * kSumRows < gemm.m; ++block) {
-      if (block > 0) sync_consumers();
+      if (block > 0) __syncthreads();
 #pragma unroll
       for (int i = 0; i < Accumulator::kBlocks; ++i) {
         if (i == block) accumulator.hand_over(i, sums);
       }
-      sync_consumers();
+      __syncthreads();
 #pragma unroll 1
       for (int own = first_row_; own < min(kSumRows, gemm.m - block * kSumRows); own += row_step_) {
         const int row = block * kSumRows + own;

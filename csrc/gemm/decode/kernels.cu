@@ -6,108 +6,78 @@
 namespace fused_norm::cuda {
 namespace {
 
-// The producers fill a stage and say that it is full; the consumers say when it is empty again.
-__shared__ ptx::Barrier full[kMaxStages];
-__shared__ ptx::Barrier empty[kMaxStages];
+// Calls visit(cursor) for a block's first stages, and returns the one after.
+template <class Visit>
+FN_KERNEL Cursor for_first_stages(const DecodePlan& plan, int count, Visit visit) {
+  Cursor at{static_cast<int>(blockIdx.x)};
+#pragma unroll 1
+  for (; count > 0 && at.exists(plan); at.advance(plan), --count) visit(at);
+  return at;
+}
 
-// Before the wait, asking L2 is always safe. A thread asks for the start of one of the first task's
-// weight rows, and for a piece of the norm's parameters.
-FN_KERNEL void hint_weights(const Decode& decode) {
+// With few rows, blocks of two kernels share a multiprocessor. Room for three would take spills,
+// which cost a quarter of the speed or more.
+template <class T, int kRows>
+__global__ void __launch_bounds__(kDecodeThreads, kRows <= 16 ? 2 : 1)
+    decode_kernel(const __grid_constant__ Decode decode) {
+  extern __shared__ __align__(128) std::byte shared[];
   const DecodePlan& plan = decode.plan;
-  const int offset = threadIdx.x * 32;
-  for (const std::byte* parameter : {decode.norm.weight, decode.norm.bias}) {
+  const NormPrologue& norm = decode.norm;
+  const uint32_t ring = ptx::shared_address(shared);
+  if (decode.constant_weights) ptx::let_next_kernel_start();
+  WeightLoader weights(decode, ring);
+  const auto fill_ring = [&] {
+    return for_first_stages(plan, kDecodeStages, [&](const Cursor& at) { weights.load(at); });
+  };
+  for_first_stages(plan, plan.hinted_stages, [&](const Cursor& at) { weights.load<true>(at); });
+  Cursor next{};
+  if (decode.constant_weights) next = fill_ring();
+  for (const std::byte* parameter : {norm.weight, norm.bias}) {
+    const int offset = threadIdx.x * 32;
     if (parameter != nullptr && offset < 2 * decode.gemm.k) ptx::prefetch_to_l2(parameter + offset);
   }
-  const int group =
-      threadIdx.x / kWarpSize + threadIdx.x % kWarpSize / kGroupColumns * kDecodeWarps;
-  if (plan.hinted_bytes == 0 || group >= plan.groups) return;
-  const auto [index, first] =
-      decode.gemm.place<kGroupColumns>((blockIdx.x * plan.groups + group) * kGroupColumns);
-  const Linear::Layer& layer = decode.gemm.layer[index];
-  const int column = first + threadIdx.x % kGroupColumns;
-  if (column < layer.n)
-    ptx::prefetch_to_l2(layer.weight.data + column * layer.weight.step, plan.hinted_bytes);
-}
-
-FN_KERNEL void wait_for_input(const Decode& decode) {
-  ptx::wait_for_previous_kernel();
-  if (!decode.constant_weights) ptx::let_next_kernel_start();
-}
-
-template <int kRows>
-FN_KERNEL void produce(const Decode& decode, uint32_t ring) {
-  const DecodePlan& plan = decode.plan;
-  WeightLoader weights(decode, ring);
   const InputLoader<kRows> input(decode, ring);
-  const Cursor first{static_cast<int>(blockIdx.x)};
-  // Constant weights run a whole ring ahead of the input at first.
-  const int ahead = decode.constant_weights ? plan.stages : 0;
-  Cursor at = first;
-#pragma unroll 1
-  for (int i = 0; i < ahead && at.exists(plan); at.advance(plan), ++i) weights.load(at);
-  wait_for_input(decode);
-  at = first;
-#pragma unroll 1
-  for (int i = 0; at.exists(plan); at.advance(plan), ++i) {
-    if (i >= ahead) {
-      empty[at.slot].wait(at.parity ^ 1);
-      weights.load(at);
-    }
-    input.load(at);
-    full[at.slot].arrive_after_copies();
-  }
-  ptx::commit_copies();
-  ptx::wait_for_copies<0>();
-}
-
-template <class T, int kRows>
-FN_KERNEL void consume(const Decode& decode, std::byte* shared) {
-  const DecodePlan& plan = decode.plan;
-  hint_weights(decode);
-  DecodeAccumulator<T, kRows> accumulator(decode, ptx::shared_address(shared));
+  DecodeAccumulator<T, kRows> accumulator(decode, ring);
   DecodeEpilogue<T> epilogue(decode);
   epilogue.begin(blockIdx.x);
-  wait_for_input(decode);
-  if (decode.norm.present) {
-    plan.prologue_vectors == 1
-        ? PrologueRow<T, 1>(decode).run(shared + plan.input_offset)
-        : PrologueRow<T, kPrologueVectors>(decode).run(shared + plan.input_offset);
-    sync_consumers();
+  ptx::wait_for_previous_kernel();
+  if (!decode.constant_weights) {
+    ptx::let_next_kernel_start();
+    next = fill_ring();
   }
+
+  if (!norm.present) {
+    for_first_stages(plan, kDecodeStages, [&](const Cursor& at) { input.load(at); });
+  } else if (plan.prologue_vectors == 1) {
+    PrologueRow<T, 1>(decode).run(shared + plan.input_offset);
+  } else {
+    PrologueRow<T, kPrologueVectors>(decode).run(shared + plan.input_offset);
+  }
+  // One group of copies is awaited for each stage, and the first has the whole ring.
+#pragma unroll
+  for (int i = 0; i < kDecodeStages; ++i) ptx::commit_copies();
+
   Cursor at{static_cast<int>(blockIdx.x)};
   while (true) {
     epilogue.request();
     accumulator.clear();
 #pragma unroll 1
     do {
-      full[at.slot].wait(at.parity);
+      ptx::wait_for_copies<kDecodeStages - 1>();
+      __syncthreads();
       accumulator.multiply(at);
-      __syncwarp();
-      if (threadIdx.x % kWarpSize == 0) empty[at.slot].arrive();
       at.advance(plan);
+      if (next.exists(plan)) {
+        __syncthreads();
+        weights.load(next);
+        input.load(next);
+        next.advance(plan);
+      }
+      ptx::commit_copies();
     } while (at.slab != 0);
     epilogue.finish(accumulator, reinterpret_cast<float*>(shared + plan.sums_offset));
     if (!at.exists(plan)) return;
     epilogue.begin(at.task);
-    sync_consumers();
-  }
-}
-
-// With few rows, blocks of two kernels share a multiprocessor.
-template <class T, int kRows>
-__global__ void __launch_bounds__(kDecodeThreads + kProducerThreads, kRows <= 16 ? 2 : 1)
-    decode_kernel(const __grid_constant__ Decode decode) {
-  extern __shared__ __align__(128) std::byte shared[];
-  if (decode.constant_weights) ptx::let_next_kernel_start();
-  if (threadIdx.x < kMaxStages) {
-    full[threadIdx.x].initialize(kProducerThreads);
-    empty[threadIdx.x].initialize(kDecodeWarps);
-  }
-  __syncthreads();
-  if (threadIdx.x < kDecodeThreads) {
-    consume<T, kRows>(decode, shared);
-  } else {
-    produce<kRows>(decode, ptx::shared_address(shared));
   }
 }
 

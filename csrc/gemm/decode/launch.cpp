@@ -36,12 +36,10 @@ void launch_with_most_shared(const void* kernel, const LaunchShape& shape, const
 }
 
 void launch_decode(const Decode& decode, const Stream& stream) {
-  launch_with_most_shared(decode_kernel_for(decode.gemm.dtype, decode.gemm.m),
-                          {dim3(decode.plan.blocks),
-                           dim3(kDecodeThreads + kProducerThreads),
-                           {},
-                           decode.plan.shared_bytes},
-                          &decode, stream);
+  launch_with_most_shared(
+      decode_kernel_for(decode.gemm.dtype, decode.gemm.m),
+      {dim3(decode.plan.blocks), dim3(kDecodeThreads), {}, decode.plan.shared_bytes}, &decode,
+      stream);
 }
 
 }  // namespace fused_norm::cuda

@@ -1,6 +1,6 @@
 // Copies the decode kernel's operands into a ring of stages in shared memory.
 //
-// A scheduler has only a few warps, so each instruction costs several cycles. Whatever
+// A scheduler has only two of a block's warps, so each instruction costs several cycles. Whatever
 // does not change from slab to slab is therefore computed once, and before the kernel's wait.
 #pragma once
 
@@ -16,23 +16,14 @@ FN_KERNEL int log2_ceil(int count) {
   return 32 - __clz(count - 1);
 }
 
-// Among the warps that multiply.
-FN_KERNEL void sync_consumers() {
-  __barrier_sync_count(1 + kDecodeWarps / 2, kDecodeThreads);
-}
-
 // A stage in the sequence of a block's stages.
 struct Cursor {
   int task;
   int slab = 0;
   int slot = 0;
-  uint32_t parity = 0;
 
   FN_KERNEL void advance(const DecodePlan& plan) {
-    if (++slot == plan.stages) {
-      slot = 0;
-      parity ^= 1;
-    }
+    slot = (slot + 1) & (kDecodeStages - 1);
     slab += plan.slabs_per_stage;
     if (slab < plan.slabs) return;
     slab = 0;
@@ -47,23 +38,24 @@ struct Cursor {
   }
 };
 
-// The vectors that a producer thread copies of a matrix in each slab: one of each of a few rows.
+// The vectors that a thread copies of a matrix in each slab: one of each of a few rows.
 // Neighbouring lanes take neighbouring vectors. What lies beyond k becomes zeros.
 template <int kMost>
 struct Share {
   FN_KERNEL Share(uint32_t start, int rows, int vectors, int pitch) {
     const int shift = log2_ceil(vectors);
     vector = threadIdx.x & ((1 << shift) - 1);
-    row = threadIdx.x % kProducerThreads >> shift;
-    row_step = kProducerThreads >> shift;
+    row = threadIdx.x >> shift;
+    row_step = kDecodeThreads >> shift;
     count = vector < vectors ? (rows - row + row_step - 1) >> log2_ceil(row_step) : 0;
     target = start + row * pitch + vector * kVectorBytes;
     target_step = row_step * pitch;
     ptx::compute_now(count, target, target_step);
   }
 
-  // source(i, slab) gives the thread's i-th vector, and k(i) its k within a slab.
-  template <class Source, class Depth>
+  // source(i, slab) gives the thread's i-th vector, and k(i) its k within a slab. With kHint, L2 is
+  // asked for it and nothing is copied.
+  template <bool kHint, class Source, class Depth>
   FN_KERNEL void copy(const Decode& decode, const Cursor& at, Source source, Depth k) const {
     const DecodePlan& plan = decode.plan;
     if (count <= 0) return;
@@ -73,8 +65,11 @@ struct Share {
     for (int slab = at.slab, end = at.end(plan); slab < end; ++slab) {
 #pragma unroll
       for (int i = 0; i < kMost; ++i) {
-        if (i % 4 == 0 && i >= count) break;
-        ptx::copy_vector(to + i * target_step, source(i, slab), k(i) < left, i < count);
+        if constexpr (kHint) {
+          if (i < count && k(i) < left && vector % 2 == 0) ptx::prefetch_to_l2(source(i, slab));
+        } else {
+          ptx::copy_vector(to + i * target_step, source(i, slab), k(i) < left, i < count);
+        }
       }
       to += plan.slab_bytes;
       left -= plan.slab_depth();
@@ -99,17 +94,18 @@ class WeightLoader {
                decode.transposed ? decode.plan.groups : decode.plan.slab_depth() / kVectorElements,
                decode.plan.weight_pitch) {}
 
+  template <bool kHint = false>
   FN_KERNEL void load(const Cursor& at) {
     if (at.slab == 0) begin(at.task);
     const int first = decode_.transposed ? share_.row : share_.vector * kVectorElements;
     const int step = decode_.transposed ? share_.row_step : 0;
-    share_.copy(
+    share_.copy<kHint>(
         decode_, at, [&](int i, int slab) { return sources_[i] + int64_t{slab} * slab_step_; },
         [&](int i) { return first + i * step; });
   }
 
  private:
-  static constexpr int kMost = 8;
+  static constexpr int kMost = 4;
 
   // Lane g finds where the task's group g lies. Columns beyond a layer's end repeat its last ones.
   FN_KERNEL void begin(int task) {
@@ -157,14 +153,14 @@ class InputLoader {
   FN_KERNEL void load(const Cursor& at) const {
     const int64_t row_step = share_.row_step * decode_.gemm.input.step;
     const int slab_step = 2 * decode_.plan.slab_depth();
-    share_.copy(
+    share_.template copy<false>(
         decode_, at, [&](int i, int slab) { return source_ + slab * slab_step + i * row_step; },
         [&](int) { return share_.vector * kVectorElements; });
   }
 
  private:
   const Decode& decode_;
-  Share<kRows / 4> share_;
+  Share<kRows / kDecodeWarps> share_;
   const std::byte* source_;
 };
 

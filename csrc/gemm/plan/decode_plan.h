@@ -8,8 +8,8 @@ namespace fused_norm {
 inline constexpr int kMaxDecodeRows = 64;
 inline constexpr int kDecodeWarps = 8;
 inline constexpr int kDecodeThreads = kDecodeWarps * kWarpSize;
-inline constexpr int kProducerThreads = 4 * kWarpSize;  // after those that multiply
-inline constexpr int kGroupColumns = 8;                 // of one tensor-core instruction
+inline constexpr int kDecodeStages = 4;
+inline constexpr int kGroupColumns = 8;  // of one tensor-core instruction
 inline constexpr int kGroupsPerWarp = 4;
 inline constexpr int kMaxTaskColumns = 128;
 inline constexpr int kSumRows = 16;         // whose partial sums are added at a time
@@ -43,8 +43,7 @@ struct DecodePlan {
   // A slab is one step of k for each split, and a stage is some slabs.
   int slabs = 0;  // of a task
   int slabs_per_stage = 0;
-  int stages = 0;
-  int hinted_bytes = 0;  // of each weight row, asked of L2 while the kernels before still run
+  int hinted_stages = 0;  // asked of L2 while the kernels before still run
   // With a norm: the warps that share a row, and the vectors that each lane has.
   int prologue_warps = 1;
   int prologue_vectors = 1;
@@ -63,9 +62,10 @@ struct DecodePlan {
 };
 
 // Every block repeats the norm, so for more work a kernel of its own is faster.
-bool normalizes_in_prologue(int64_t m, int64_t k, const GemmRequest& request);
+bool normalizes_in_prologue(int64_t m, int64_t k);
 
-// A block may have `shared_limit` bytes.
+// A block may have `shared_limit` bytes. Of a `request`, workspace_bytes bounds these further, and
+// stages is the KiB to ask of L2.
 DecodePlan plan_decode(const DecodeProblem& problem, int multiprocessors, int shared_limit,
                        const GemmRequest& request);
 
