@@ -24,7 +24,6 @@ struct NormPrologue {
 struct Decode {
   Linear gemm;
   NormPrologue norm;
-  bool transposed = false;  // weights are [k, n] in memory
   // The caller knows that an earlier decode kernel on the stream ran after the last write to the
   // weights and the norm's parameters, and that it was not told so itself. They are then loaded
   // while the kernels before this one still run; otherwise they are only requested from L2.

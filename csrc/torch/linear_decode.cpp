@@ -83,17 +83,17 @@ Tensors run_decode(const FusedLinear& call, const NormPrologue& prologue, bool c
                          .dtype = dtype_of(call.input.scalar_type()),
                          .activation = call.activation,
                          .gated = call.gated,
+                         .weights_along_n = !std::ranges::all_of(call.layers, runs_along_k),
                          .layers = static_cast<int>(call.layers.size()),
                          .input = rows_of(call.input)},
                 .norm = prologue,
-                .transposed = !std::ranges::all_of(call.layers, runs_along_k),
                 .constant_weights = constant_weights};
   NormCall::Shape shape(call.input.sym_sizes());
   for (size_t i = 0; i < call.layers.size(); ++i) {
     const auto& [weight, bias] = call.layers[i];
     Linear::Layer& layer = decode.gemm.layer[i];
     layer.n = static_cast<int>(weight.size(0));
-    layer.weight = {view_of(weight).data, 2 * weight.stride(decode.transposed ? 1 : 0)};
+    layer.weight = {view_of(weight).data, 2 * weight.stride(decode.gemm.weights_along_n ? 1 : 0)};
     if (bias.defined()) layer.bias = view_of(copies.emplace_back(bias.contiguous())).data;
     decode.gemm.has_bias |= bias.defined();
     if (call.gated && i > 0) continue;
@@ -107,7 +107,7 @@ Tensors run_decode(const FusedLinear& call, const NormPrologue& prologue, bool c
   PlanControl& control = plan_control();
   const Linear& gemm = decode.gemm;
   decode.plan = plan_decode({gemm.m, gemm.columns<kGroupColumns>(), gemm.k, gemm.gated,
-                             decode.transposed, prologue.present, constant_weights},
+                             gemm.weights_along_n, prologue.present, constant_weights},
                             stream.facts().multiprocessors, cuda::decode_shared_limit(stream),
                             control.gemm_request);
   control.last_gemm = {.kind = GemmKind::kDecode, .tile = decode.plan.groups * kGroupColumns};

@@ -34,13 +34,11 @@ class _Write(NamedTuple):
 
 
 def rewrite(graph: Graph, report: Report) -> None:
-    kernels = [node for node in graph.nodes if name(node) in attention.KERNELS]
-    places = [place_of(kernel) for kernel in kernels]
-    done = [
-        Entry(place, what)
-        for place, k in zip(places, kernels, strict=True)
-        if (what := _replace(k))
-    ]
+    done = []
+    for kernel in [node for node in graph.nodes if name(node) in attention.KERNELS]:
+        where = place_of(kernel)
+        if what := _replace(kernel):
+            done.append(Entry(where, what))
     report.fused += done
     if done:
         _count_together(graph)

@@ -16,11 +16,11 @@ class DecodeAccumulator {
     const int first_group = (warp >> log2_ceil(plan.splits)) * each;
     groups_ = min(each, plan.groups - first_group);
     const int k = split * kStep;
-    group_step_ = decode.transposed ? kVectorBytes : kGroupColumns * plan.weight_pitch;
-    weights_ =
-        ring + first_group * group_step_ +
-        (decode.transposed ? (k + lane()) * plan.weight_pitch
-                           : lane() % 8 * plan.weight_pitch + 2 * k + lane() / 8 * kVectorBytes);
+    group_step_ = decode.gemm.weights_along_n ? kVectorBytes : kGroupColumns * plan.weight_pitch;
+    weights_ = ring + first_group * group_step_ +
+               (decode.gemm.weights_along_n
+                    ? (k + lane()) * plan.weight_pitch
+                    : lane() % 8 * plan.weight_pitch + 2 * k + lane() / 8 * kVectorBytes);
     // Rows beyond the last repeat it, and their sums are dropped.
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
@@ -41,7 +41,7 @@ class DecodeAccumulator {
 
   FN_KERNEL void multiply(const Cursor& at) {
     if (groups_ <= 0) return;
-    if (decode_.transposed) return multiply<kGroupsPerWarp, true>(at);
+    if (decode_.gemm.weights_along_n) return multiply<kGroupsPerWarp, true>(at);
     if (groups_ > 2) return multiply<kGroupsPerWarp, false>(at);
     groups_ == 2 ? multiply<2, false>(at) : multiply<1, false>(at);
   }

@@ -90,15 +90,17 @@ class WeightLoader {
   FN_KERNEL WeightLoader(const Decode& decode, uint32_t ring)
       : decode_(decode),
         share_(ring,
-               decode.transposed ? decode.plan.slab_depth() : decode.plan.groups * kGroupColumns,
-               decode.transposed ? decode.plan.groups : decode.plan.slab_depth() / kVectorElements,
+               decode.gemm.weights_along_n ? decode.plan.slab_depth()
+                                           : decode.plan.groups * kGroupColumns,
+               decode.gemm.weights_along_n ? decode.plan.groups
+                                           : decode.plan.slab_depth() / kVectorElements,
                decode.plan.weight_pitch) {}
 
   template <bool kHint = false>
   FN_KERNEL void load(const Cursor& at) {
     if (at.slab == 0) begin(at.task);
-    const int first = decode_.transposed ? share_.row : share_.vector * kVectorElements;
-    const int step = decode_.transposed ? share_.row_step : 0;
+    const int first = decode_.gemm.weights_along_n ? share_.row : share_.vector * kVectorElements;
+    const int step = decode_.gemm.weights_along_n ? share_.row_step : 0;
     share_.copy<kHint>(
         decode_, at, [&](int i, int slab) { return sources_[i] + int64_t{slab} * slab_step_; },
         [&](int i) { return first + i * step; });
@@ -109,7 +111,7 @@ class WeightLoader {
 
   // Lane g finds where the task's group g lies. Columns beyond a layer's end repeat its last ones.
   FN_KERNEL void begin(int task) {
-    const bool transposed = decode_.transposed;
+    const bool transposed = decode_.gemm.weights_along_n;
     const int group = task * decode_.plan.groups + threadIdx.x % kWarpSize;
     const auto [index, first] = decode_.gemm.place<kGroupColumns>(group * kGroupColumns);
     const Linear::Layer& layer = decode_.gemm.layer[index];

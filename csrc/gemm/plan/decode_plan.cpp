@@ -49,16 +49,15 @@ DecodePlan plan_decode(const DecodeProblem& problem, int multiprocessors, int sh
                        const GemmRequest& request) {
   DecodePlan plan;
   const int all = problem.n / kGroupColumns;
-  const int blocks = multiprocessors;
   const int widest = shared_limit > kBytesForWidestTask ? kMaxTaskColumns : kMaxTaskColumns / 2;
   const int most = widest / kGroupColumns;
-  plan.groups = ceil_div(all, blocks * ceil_div(all, blocks * most));
+  plan.groups = ceil_div(all, multiprocessors * ceil_div(all, multiprocessors * most));
   // A gate needs its factor, and transposed weights a whole sector.
   if (problem.gated || problem.transposed) plan.groups += plan.groups % 2;
   const auto across = static_cast<unsigned>(ceil_div(plan.groups, kGroupsPerWarp));
   plan.splits = kDecodeWarps / static_cast<int>(std::bit_ceil(across));
   plan.tasks = ceil_div(all, plan.groups);
-  plan.blocks = ceil_div(plan.tasks, ceil_div(plan.tasks, blocks));
+  plan.blocks = ceil_div(plan.tasks, ceil_div(plan.tasks, multiprocessors));
   // Fewer splits allow shorter stages, which a card with less shared memory needs for a full batch.
   const DecodeProblem full{kMaxDecodeRows, problem.n, problem.k, problem.gated, problem.transposed};
   for (; plan.splits > 2; plan.splits /= 2) {
