@@ -108,5 +108,6 @@ def test_the_gated_adds_of_dit_blocks_are_fused(device, dtype):
     output, calls = run(without_codegen(model, report := Report()), *arguments)
     expected = model(*arguments)[0]
     assert (output - expected).norm() < 4 * torch.finfo(dtype).eps * expected.norm()
-    assert [what for _, what in report.fused] == ["layer_norm"] + ["scale + add + layer_norm"] * 3
-    assert len(calls) == 4
+    norms = [what for _, what in report.fused if what != "linear"]  # which are decode kernels
+    assert norms == ["layer_norm"] + ["scale + add + layer_norm"] * 3
+    assert len(calls) == len(report.fused)

@@ -1,17 +1,27 @@
 """What a fresh process sees."""
 
+import ast
 import os
 import subprocess
 import sys
 from importlib.metadata import requires, version
+from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+
+import fused_norm
 
 
 def python(*arguments, **environment):
     command = [sys.executable, *arguments]
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+def test_the_extension_has_what_its_stub_declares():
+    stub = ast.parse(Path(fused_norm.__file__).with_name("_C.pyi").read_text())
+    declared = {node.name for node in stub.body if isinstance(node, ast.FunctionDef)}
+    assert declared and declared <= set(dir(fused_norm._C))
 
 
 def test_another_torch_is_named_with_the_remedy():

@@ -115,6 +115,9 @@ void bind_gemm_plans(py::module_& module) {
       },
       py::arg("device"), py::arg("m"), py::arg("k"), py::arg("widths"), py::arg("gated"),
       py::arg("activates"), py::arg("adds"), py::arg("turns") = false);
+  module.def("fuses_heads", [](int device) {
+    return facts_of(c10::Device(at::kCUDA, static_cast<c10::DeviceIndex>(device))).wgmma;
+  });
   module.def("decodes", [](int device) {
     return runs_decode_kernels(c10::Device(at::kCUDA, static_cast<c10::DeviceIndex>(device)));
   });
