@@ -42,6 +42,7 @@ def rewrite(graph: Graph, report: Report) -> None:
     report.fused += done
     if done:
         _count_together(graph)
+        _multiply_angles(graph)
 
 
 def _replace(kernel: Node) -> str | None:
@@ -188,6 +189,19 @@ def _emit_write(graph: Graph, arguments: dict[str, Any]) -> Node:
     with torch.no_grad(), enable_python_dispatcher():
         node.meta["val"] = auto_functionalized(_OPERATOR, **map_arg(given, value))
     return node
+
+
+def _multiply_angles(graph: Graph) -> None:
+    """RoPE's angles are a GEMM with K = 1. As a product, Inductor merges it with its neighbours."""
+    for node in graph.find_nodes(op="call_function", target=aten.bmm.default):
+        if nodes.dtype(node) == torch.float32 and nodes.same_sizes(
+            value(first(node)).shape[2:], [1]
+        ):
+            with graph.inserting_before(node):
+                product = emit(graph, Call(aten.mul.Tensor, node.args))
+            if value(product).is_contiguous():
+                node.replace_all_uses_with(product)
+            erase_unread(node if not node.users else product)
 
 
 def _count_together(graph: Graph) -> None:
