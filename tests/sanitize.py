@@ -134,7 +134,14 @@ def turn_heads(x, weight):
 
 
 def decoding():
-    for m, k, n in [(1, 72, 24), (3, 1032, 1096), (16, 2056, 8), (20, 72, 18000), (64, 264, 40)]:
+    for m, k, n in [
+        (1, 72, 24),
+        (3, 1032, 1096),
+        (16, 2056, 8),
+        (20, 72, 18000),
+        (64, 264, 40),
+        (40, 520, 5000),
+    ]:
         x, skip, weights, biases = layers(m, k, [n, n], torch.bfloat16, "cuda")
         fused_norm.layer_norm_linear(x, x[0].clone(), x[0].clone(), weights, biases, gated=True)
         fused_norm.linear(x, weights[0][1:].clone())

@@ -40,7 +40,9 @@ def test_values(cuda, dtype, k, n, transposed):
 
 
 @halves
-@pytest.mark.parametrize(("k", "n"), [(136, 40_000), (768, 2304), (2048, 520), (4096, 6144)])
+@pytest.mark.parametrize(
+    ("k", "n"), [(136, 40_000), (768, 2304), (2048, 520), (4096, 6144), (8000, 72)]
+)
 def test_a_rows_bits_are_the_same_in_any_batch(cuda, dtype, kind, k, n):
     x, skip, weights, _ = layers(64, k, [n, n], dtype, cuda)
     x[1] += 100
@@ -56,14 +58,20 @@ def test_a_rows_bits_are_the_same_in_any_batch(cuda, dtype, kind, k, n):
         )
 
     whole = results(slice(None))
+    normalized = getattr(fused_norm, f"{kind}_norm")(x, k, *parameters)
+    assert_same_bits(
+        fused_norm.linear(normalized, weights, activation="silu", gated=True), whole[0]
+    )
     assert whole[0][4::2].isfinite().all()
     for rows in [*(slice(m) for m in range(1, 64)), slice(6, 7), slice(2, None, 2)]:
         for part, expected in zip(results(rows), whole, strict=True):
             assert_same_bits(part, expected[rows])
 
 
-@pytest.mark.parametrize("plan", [{"workspace_bytes": 100 << 10}, {"stages": 0}], ids=str)
-def test_the_ring_and_the_hints_change_no_bit(cuda, plan):
+@pytest.mark.parametrize(
+    "plan", [{"stages": 1}, {"groups": 2, "m_blocks": 3}, {"groups": 4, "stages": 8}], ids=str
+)
+def test_tiles_and_stages_change_no_bit(cuda, plan):
     x, skip, (weight,), _ = layers(64, 4104, [20_000], bf16, cuda)
     for m in (1, 16, 64):
         expected = fused_norm.linear_skip(x[:m], weight, skip[:m])
@@ -79,6 +87,7 @@ def test_a_chain_sees_weights_that_the_kernel_before_wrote(cuda):
         scale = fused_norm.linear(x[0], weight)
         fresh = fused_norm.rms_norm(weight, 1024, scale)
         last = fused_norm.linear(x, fresh)
+        last = fused_norm.rms_norm_linear(x, last[0], last.repeat(16, 1))
         return fused_norm.rms_norm_linear(x[:2], last[0], last)
 
     step()
@@ -177,6 +186,23 @@ def test_attention_keeps_its_rows_apart(cuda):
     assert_same_bits(given["keys"][::2], clean["keys"][::2])
 
 
+def test_attention_sees_a_mask_that_the_kernel_before_wrote(cuda):
+    given = attention_arguments(cuda, bf16, 1, 2, 2, 1, 1024, 64, 0)
+    x, _, (weight,), _ = layers(1, 16384, [512], bf16, cuda)
+
+    def mask():
+        return fused_norm.linear(x, weight, activation="relu").view(torch.bool)
+
+    cached_attention(**given | {"mask": mask()})
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = cached_attention(**given | {"mask": mask()})
+    for _ in range(10):
+        x.normal_()
+        graph.replay()
+        settled = mask().view(torch.uint8) != 0
+        assert_same_bits(result, cached_attention(**given | {"mask": settled}))
+
+
 def test_a_position_outside_the_cache_writes_nothing(cuda):
     given = attention_arguments(cuda, bf16, 2, 2, 2, 1, 600, 64, 0)
     before = given["keys"].clone()
@@ -188,7 +214,7 @@ def test_attention_without_clusters(cuda):
     given = attention_arguments(cuda, bf16, 2, 2, 2, 1, 3000, 64, 0)
     exact, *_ = exact_attention(**given)
     request = _C.GemmRequest()
-    request.m_blocks = 1
+    request.m_blocks, request.slices = 1, 8
     _C.request_gemm_plan(request)
     try:
         assert (cached_attention(**given) - exact).norm() < 0.005 * exact.norm()

@@ -2,13 +2,26 @@
 // cards before sm_80 they compile to nothing, and no plan reaches them.
 #pragma once
 
-#include "cuda/tile.cuh"
+#include "rows/cuda/team.cuh"
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
 #define FN_AMPERE_ASM(...) asm volatile(__VA_ARGS__)
 #else
 #define FN_AMPERE_ASM(...)
 #endif
+
+namespace fused_norm::cuda {
+
+FN_KERNEL int lane_index() {
+  return threadIdx.x % kWarpSize;
+}
+
+// The shuffle shows the compiler that all lanes have the same.
+FN_KERNEL int warp_index() {
+  return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
+}
+
+}  // namespace fused_norm::cuda
 
 // Addresses in shared memory are those of shared_address.
 namespace fused_norm::cuda::ptx {
@@ -26,13 +39,12 @@ FN_KERNEL void compute_now(Values&... values) {
   (pin(values), ...);
 }
 
-// An aligned vector, or zeros unless it `exists`; nothing unless `wanted`.
-FN_KERNEL void copy_vector(uint32_t target, const std::byte* source, bool exists,
-                           bool wanted = true) {
+// An aligned vector, or zeros if `exists` is 0.
+FN_KERNEL void copy_vector(uint32_t target, const std::byte* source, uint32_t exists) {
   FN_AMPERE_ASM(
-      "{ .reg .pred p, q; setp.eq.u32 p, %2, 0; setp.ne.u32 q, %3, 0;\n"
-      "@q cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(target),
-      "l"(source), "r"(uint32_t{exists}), "r"(uint32_t{wanted}) : "memory");
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p; }" ::"r"(target),
+      "l"(source), "r"(exists) : "memory");
 }
 
 // Closes a group of this thread's copies.
@@ -46,6 +58,13 @@ FN_KERNEL void wait_for_copies() {
   FN_AMPERE_ASM("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// The instruction takes only a constant, so this may wait for more.
+FN_KERNEL void wait_for_copies(int pending) {
+  if (pending >= 3) return pending >= 5 ? wait_for_copies<5>() : wait_for_copies<3>();
+  if (pending == 1) return wait_for_copies<1>();
+  pending == 2 ? wait_for_copies<2>() : wait_for_copies<0>();
+}
+
 // `byte`, unless it is `wanted`.
 FN_KERNEL uint32_t load_byte_from_l2(const std::byte* address, bool wanted, uint32_t byte) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.cg.u8 %0, [%1]; }"
@@ -54,17 +73,13 @@ FN_KERNEL uint32_t load_byte_from_l2(const std::byte* address, bool wanted, uint
   return byte;
 }
 
-// Before Hopper, a cluster is one block.
-FN_KERNEL void sync_cluster() {
-  if constexpr (!kHopper) __syncthreads();
-  FN_HOPPER_ASM("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" :: : "memory");
-}
-
-// The same shared variable in block `rank` of the cluster.
-template <class Value>
-FN_KERNEL const Value* in_block(const Value* pointer, uint32_t rank) {
-  FN_HOPPER_ASM("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
-  return pointer;
+// As `send` for one float.
+FN_KERNEL void send(float4* slot, float4 value, uint64_t* barrier, uint32_t rank) {
+  FN_HOPPER_ASM(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(peer_address(slot, rank)),
+      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w),
+      "r"(peer_address(barrier, rank)) : "memory");
 }
 
 // Four 8 x 8 matrices of 16-bit elements; lanes 8i to 8i + 7 give the rows of matrix i.

@@ -18,7 +18,7 @@ bool runs_along_k(const LinearLayer& layer) {
 }
 
 bool runs_along_n(const LinearLayer& layer) {
-  constexpr int64_t kMaxStride = 1 << 21;
+  constexpr int64_t kMaxStride = 1 << 20;
   return layer.weight.size(0) % kGroupColumns == 0 && layer.weight.stride(1) <= kMaxStride &&
          is_addressable(layer.weight, -2);
 }
@@ -49,8 +49,7 @@ NormPrologue norm_prologue(const NormLinearCall& call) {
     return !parameter.defined() ||
            (parameter.dtype() == call.input.dtype() && is_addressable(parameter, -1));
   };
-  if (!call.norm || !fits(call.norm_weight) || !fits(call.norm_bias) ||
-      !normalizes_in_prologue(call.input.numel() / k, k)) {
+  if (!call.norm || !fits(call.norm_weight) || !fits(call.norm_bias) || k > NormTeam::kMaxWidth) {
     return {};
   }
   return {.present = true,
@@ -65,7 +64,6 @@ NormPrologue norm_prologue(const NormLinearCall& call) {
 Tensors run_decode(const FusedLinear& call, const NormPrologue& prologue, bool constant_weights) {
   Tensors results;
 #ifdef FN_WITH_CUDA
-  const CurrentStream stream(call.input.device());
   const int64_t k = call.input.size(-1);
   const int64_t m = call.input.numel() / k;
   Tensors copies;
@@ -104,13 +102,24 @@ Tensors run_decode(const FusedLinear& call, const NormPrologue& prologue, bool c
   const bool adds = call.skip.defined() && call.skip.dtype() == call.input.dtype();
   if (adds) decode.gemm.skip = rows_of(call.skip.expand(results[0].sizes()));
 
+  const CurrentStream stream(call.input.device());
+  if (prologue.present && !normalizes_in_prologue(m, k)) {
+    const at::Tensor& normalized =
+        copies.emplace_back(new_output({m, k}, call.input.scalar_type(), call.input));
+    const AlignedRows rows{writable_view_of(normalized).data, 2 * k};
+    cuda::launch_decode_norm(decode, rows, stream);
+    decode.gemm.input = rows;
+    decode.norm = {};
+    decode.constant_weights = true;
+  }
   PlanControl& control = plan_control();
-  const Linear& gemm = decode.gemm;
-  decode.plan = plan_decode({gemm.m, gemm.columns<kGroupColumns>(), gemm.k, gemm.gated,
-                             gemm.weights_along_n, prologue.present, constant_weights},
+  decode.plan = plan_decode({decode.gemm.m, decode.columns(), decode.gemm.k, decode.norm.present},
                             stream.facts().multiprocessors, cuda::decode_shared_limit(stream),
                             control.gemm_request);
-  control.last_gemm = {.kind = GemmKind::kDecode, .tile = decode.plan.groups * kGroupColumns};
+  control.last_gemm = {.kind = GemmKind::kDecode,
+                       .groups = decode.plan.groups,
+                       .stages = decode.plan.stages,
+                       .slices = decode.plan.splits};
   cuda::launch_decode(decode, stream);
   if (call.skip.defined() && !adds) results[0] = results[0].add(call.skip).contiguous();
 #endif

@@ -7,11 +7,19 @@
 
 namespace fused_norm::cuda {
 
-// What a block works on.
+struct Chunk {
+  int first;      // key
+  uint32_t kept;  // a bit for each key; 0 after the last chunk
+};
+
+// What a warp and its block work on.
 struct AttentionTask {
   explicit FN_KERNEL AttentionTask(const Attention& a) {
-    rank = blockIdx.x % a.cluster;
-    batch = blockIdx.x / a.cluster;
+    rank = blockIdx.x & (a.cluster - 1);
+    cluster_bits = __ffs(a.cluster) - 1;
+    batch = blockIdx.x >> cluster_bits;
+    warp = warp_index();
+    part = warp * a.cluster + rank;
     group = blockIdx.y;
     token = blockIdx.z % a.tokens;
     const int first = blockIdx.z / a.tokens * kHeadsPerBlock;
@@ -19,7 +27,10 @@ struct AttentionTask {
     heads = min(kHeadsPerBlock, a.group_size - first);
   }
 
-  int rank;  // in the cluster
+  int cluster_bits;  // the exponent of its size
+  int rank;          // in the cluster
+  int warp;
+  int part;  // the warp's, if it is less than their number
   int batch;
   int group;
   int token;
@@ -34,7 +45,7 @@ class Columns {
   static constexpr int kCount = kWidth / kWarpSize;
   using Values = Tile<float, kCount>;
 
-  static FN_KERNEL int first() { return threadIdx.x % kWarpSize * kCount; }
+  static FN_KERNEL int first() { return lane_index() * kCount; }
 
   // Zeros unless `wanted`.
   FN_KERNEL Columns(const std::byte* row, int column, bool wanted) {
@@ -59,6 +70,9 @@ class Columns {
   FN_KERNEL void store(std::byte* row) const {
     *reinterpret_cast<Bits*>(row + 2 * first()) = bits_;
   }
+  static FN_KERNEL void copy(std::byte* to, const std::byte* from) {
+    *reinterpret_cast<Bits*>(to + 2 * first()) = *reinterpret_cast<const Bits*>(from + 2 * first());
+  }
 
  private:
   using Bits =
@@ -66,28 +80,48 @@ class Columns {
   Bits bits_;
 };
 
+// A query head, or a new token's key and value, which one warp prepares. The last warps take these
+// jobs, as the first have chunks to request.
+struct HeadJob {
+  FN_KERNEL HeadJob(const Attention& a, const AttentionTask& task, int index) : index(index) {
+    const bool is_query = index < task.heads;
+    const int token = is_query ? task.token : index - task.heads;
+    source = is_query ? a.query.at(task.batch, task.first_head + index, token)
+                      : a.key.at(task.batch, task.group, token);
+    value = a.value.at(task.batch, task.group, token);
+    cos = a.cos.at(task.batch, 0, token);
+    sin = a.sin.at(task.batch, 0, token);
+    ptx::compute_now(source, value, cos, sin);
+  }
+
+  int index;
+  const std::byte* source;
+  const std::byte* value;
+  const std::byte* cos;
+  const std::byte* sin;
+};
+
 // A warp turns one head, after normalising it if there is a `weight`. Beyond its size are zeros.
 template <class Part>
-FN_KERNEL Part turned_head(const Attention& a, const std::byte* source, const std::byte* weight,
-                           int batch, int token) {
+FN_KERNEL Part turned_head(const Attention& a, const HeadJob& job, const std::byte* weight) {
   using Values = typename Part::Values;
   const int at = Part::first();
   const bool exists = at < a.head_size;
   const bool turns = at < 2 * a.pairs;
   const int partner = at < a.pairs ? at + a.pairs : at - a.pairs;
-  const Part own(source, at, exists);
-  const Part other(source, partner, turns);
+  const Part own(job.source, at, exists);
+  const Part other(job.source, partner, turns);
   const Part own_weight(weight, at, exists && weight != nullptr);
   const Part other_weight(weight, partner, turns && weight != nullptr);
-  const Part cos(a.cos.at(batch, 0, token), min(at, partner), turns);
-  const Part sin(a.sin.at(batch, 0, token), min(at, partner), turns);
+  const Part cos(job.cos, min(at, partner), turns);
+  const Part sin(job.sin, min(at, partner), turns);
   Values x = own.values();
   Values y = other.values();
   if (weight != nullptr) {
     float squares = 0;
 #pragma unroll
     for (const float value : x.at) squares = SumOfSquares::add(squares, value);
-    const float mean = merge_lanes<Sum>(squares, 1, kWarpSize) * reciprocal(a.head_size);
+    const float mean = merge_lanes<Sum>(squares, 1, kWarpSize) * a.inverse_head_size;
     const Values rstd(exists ? rsqrtf(mean + a.eps) : 0);
     x = x * rstd * (own_weight.values() + Values(a.weight_offset));
     y = y * rstd * (other_weight.values() + Values(a.weight_offset));
@@ -96,39 +130,78 @@ FN_KERNEL Part turned_head(const Attention& a, const std::byte* source, const st
   return Part(x);
 }
 
-// Puts the block's queries in shared memory, and in the cache each new token that the block will
-// read there. Several blocks may so write the same values. Returns whether a position is invalid.
+// The new tokens, in shared memory. The cache is read before they are written to it, so a warp
+// whose chunk has their slots takes them from here.
 template <class T, int kWidth>
-FN_KERNEL bool take_new_tokens(const Attention& a, const AttentionTask& task, std::byte* queries) {
-  using Part = Columns<T, kWidth>;
-  const bool exists = Part::first() < a.head_size;
-  bool invalid = false;
+class NewTokens {
+ public:
+  FN_KERNEL NewTokens(const Attention& a, std::byte* rows, int* slots)
+      : a_(a), rows_(rows), slots_(slots) {}
+
+  // Returns whether a position is invalid. The warp's `first` job is apart from the loop, whose
+  // preparations would delay it.
+  FN_KERNEL bool take(const AttentionTask& task, const HeadJob& first) {
+    const int jobs = task.heads + a_.tokens;
+    bool invalid = first.index < jobs && !prepare(task, first);
 #pragma unroll 1
-  for (int job = threadIdx.x / kWarpSize; job < task.heads + a.tokens; job += a.warps) {
-    const bool is_query = job < task.heads;
-    const int token = is_query ? task.token : job - task.heads;
-    const Part value(a.value.at(task.batch, task.group, token), Part::first(), exists && !is_query);
-    auto position = static_cast<int64_t>(
-        ptx::load<uint64_t>(reinterpret_cast<const std::byte*>(a.positions + token), !is_query));
-    const Part head =
-        turned_head<Part>(a,
-                          is_query ? a.query.at(task.batch, task.first_head + job, token)
-                                   : a.key.at(task.batch, task.group, token),
-                          is_query ? a.query_weight : a.key_weight, task.batch, token);
-    if (is_query) {
-      head.store(queries + job * pitch_of(kWidth));
-      continue;
-    }
-    if (position < 0) position += a.length;
-    if (position < 0 || position >= a.length) {
-      invalid = true;
-    } else if (const int slot = position;
-               exists && (slot / kChunkKeys & (a.cluster - 1)) == task.rank) {
-      head.store(a.keys.at(task.batch, task.group, slot));
-      value.store(a.values.at(task.batch, task.group, slot));
+    for (int index = first.index + kDecodeWarps; index < jobs; index += kDecodeWarps)
+      invalid |= !prepare(task, HeadJob(a_, task, index));
+    invalid = __syncthreads_or(invalid) != 0;
+    slot_ = lane_index() < a_.tokens ? slots_[lane_index()] : -1;
+    return invalid;
+  }
+
+  // A bit for each token that the chunk has, and keeps.
+  FN_KERNEL uint32_t among(const Chunk& chunk) const {
+    const uint32_t key = slot_ - chunk.first;
+    return __ballot_sync(kAllLanes, key < kChunkKeys && (chunk.kept >> key & 1) != 0);
+  }
+
+  // Copies the keys or the values of those `tokens` to their places among a chunk's `rows`.
+  FN_KERNEL void insert(uint32_t tokens, std::byte* rows, bool values) const {
+#pragma unroll 1
+    for (; tokens != 0; tokens &= tokens - 1) {
+      const int token = __ffs(tokens) - 1;
+      Part::copy(rows + (slots_[token] & (kChunkKeys - 1)) * kPitch, row(token, values));
+      __syncwarp();
     }
   }
-  return __syncthreads_or(invalid) != 0;
-}
+
+ private:
+  using Part = Columns<T, kWidth>;
+  static constexpr int kPitch = pitch_of(kWidth);
+
+  // Returns false for a position outside the cache.
+  FN_KERNEL bool prepare(const AttentionTask& task, const HeadJob& job) const {
+    const int token = job.index - task.heads;
+    const bool is_query = token < 0;
+    const bool exists = Part::first() < a_.head_size;
+    const Part value(job.value, Part::first(), exists && !is_query);
+    auto position = static_cast<int64_t>(
+        ptx::load<uint64_t>(reinterpret_cast<const std::byte*>(a_.positions + token), !is_query));
+    const Part head = turned_head<Part>(a_, job, is_query ? a_.query_weight : a_.key_weight);
+    head.store(is_query ? rows_ + job.index * kPitch : row(token, false));
+    if (is_query) return true;
+    value.store(row(token, true));
+    if (position < 0) position += a_.length;
+    const bool inside = position >= 0 && position < a_.length;
+    const int slot = inside ? static_cast<int>(position) : -1;
+    if (lane_index() == 0) slots_[token] = slot;
+    if (exists && inside && task.rank == 0 && blockIdx.z == 0) {
+      head.store(a_.keys.at(task.batch, task.group, slot));
+      value.store(a_.values.at(task.batch, task.group, slot));
+    }
+    return inside;
+  }
+
+  FN_KERNEL std::byte* row(int token, bool value) const {
+    return rows_ + (kHeadsPerBlock + 2 * token + value) * kPitch;
+  }
+
+  const Attention& a_;
+  std::byte* rows_;
+  int* slots_;
+  int slot_ = -1;  // lane i has that of token i
+};
 
 }  // namespace fused_norm::cuda

@@ -1,4 +1,4 @@
-// Adds up a decode task's splits, and applies the bias, activation, gate and residual add.
+// Adds up the splits of a block's columns, and applies the bias, activation, gate and residual add.
 #pragma once
 
 #include "gemm/decode/accumulator.cuh"
@@ -7,95 +7,101 @@
 
 namespace fused_norm::cuda {
 
-// A thread takes one column of a task, in every few rows.
-template <class T>
+// A thread takes one column, in every few rows, and kBatch of those at a time.
+template <class T, int kBatch>
 class DecodeEpilogue {
  public:
   explicit FN_KERNEL DecodeEpilogue(const Decode& decode) : decode_(decode) {
-    const int shift = log2_ceil(max(decode.plan.groups * kGroupColumns, kWarpSize));
-    column_ = threadIdx.x & ((1 << shift) - 1);
-    first_row_ = threadIdx.x >> shift;
-    row_step_ = kDecodeThreads >> shift;
-    ptx::compute_now(column_, first_row_, row_step_);
-  }
-
-  FN_KERNEL void begin(int task) {
-    const int group = ptx::pinned(column_) / kGroupColumns;
-    const auto [index, first] = decode_.gemm.template place<kGroupColumns>(
-        (task * decode_.plan.groups + group) * kGroupColumns);
-    const int column = first + ptx::pinned(column_) % kGroupColumns;
-    const bool exists = group < decode_.plan.groups && column < decode_.gemm.layer[index].n;
-    layer_ = index;
-    offset_ = exists ? 2 * column : -1;
-    ptx::compute_now(layer_, offset_);
+    const Linear& gemm = decode.gemm;
+    const int bits = decode.plan.column_bits;
+    const int own = threadIdx.x & ((1 << bits) - 1);
+    const auto [index, column] = decode.place((blockIdx.x << bits) + own);
+    const Linear::Layer& layer = gemm.layer[index];
+    const bool exists = column < layer.n;
+    const auto element = [&](auto* rows, int64_t step) {
+      return exists && rows != nullptr
+                 ? rows + (first_row_of_block(decode) + first_row()) * step + 2 * column
+                 : nullptr;
+    };
+    result_ = element(layer.result.data, layer.result.step);
+    bias_ = element(layer.bias, 0);
+    skip_ = element(gemm.skip.data, gemm.skip.step);
+    result_step_ = static_cast<int>(layer.result.step);
+    sums_ = first_row() * decode.plan.sums_pitch() + own;
+    ptx::compute_now(result_, bias_, skip_, result_step_, sums_);
   }
 
   // Of what `finish` will add first, so that it has arrived by then.
   FN_KERNEL void request() {
-    bias_ = skips_[0] = skips_[1] = 0;
-    if (!decode_.gemm.has_bias && decode_.gemm.skip.data == nullptr) return;
-    const std::byte* bias = decode_.gemm.layer[layer_].bias;
-    bias_ = ptx::load_element<2>(bias + offset_, offset_ >= 0 && bias != nullptr);
-    skips_[0] = request_skip(first_row_);
-    skips_[1] = request_skip(first_row_ + row_step_);
+    bias_bits_ = ptx::load_element<2>(bias_, bias_ != nullptr);
+    request_skips(0);
   }
 
-  template <class Accumulator>
-  FN_KERNEL void finish(const Accumulator& accumulator, float* sums) {
+  FN_KERNEL void finish(const float* sums) {
     const Linear& gemm = decode_.gemm;
-    const AlignedRows result = gemm.layer[layer_].result;
+    // All of a warp's lanes make the same turns.
+    const int warp_rows =
+        rows_of_block(decode_) - (threadIdx.x / kWarpSize * kWarpSize >> decode_.plan.column_bits);
 #pragma unroll 1
-    for (int block = 0; block < Accumulator::kBlocks && block * kSumRows < gemm.m; ++block) {
-      if (block > 0) __syncthreads();
+    for (int first = 0; first < warp_rows; first += kBatch * row_step()) {
+      float x[kBatch];
+      float other[kBatch];
 #pragma unroll
-      for (int i = 0; i < Accumulator::kBlocks; ++i) {
-        if (i == block) accumulator.hand_over(i, sums);
+      for (int i = 0; i < kBatch; ++i) {
+        x[i] = total(sums, first + i * row_step()) + Packing<T>::unpack(bias_bits_, 0);
+        other[i] = gemm.gated ? __shfl_down_sync(kAllLanes, x[i], decode_.gate_run())
+                              : Packing<T>::unpack(skip_bits_[i], 0);
       }
-      __syncthreads();
-#pragma unroll 1
-      for (int own = first_row_; own < min(kSumRows, gemm.m - block * kSumRows); own += row_step_) {
-        const int row = block * kSumRows + own;
-        float x = total(sums, own) + Packing<T>::unpack(bias_, 0);
-        const float factor = __shfl_down_sync(kAllLanes, x, kGroupColumns);
-        if (gemm.activation != Activation::kNone)
-          visit_activation(gemm.activation, [&](auto function) { x = function(x); });
-        const float pair[] = {gemm.gated ? x * factor : x + Packing<T>::unpack(skips_[0], 0), 0};
-        ptx::store(result.data + row * result.step + offset_,
-                   static_cast<uint16_t>(Packing<T>::pack(pair)),
-                   offset_ >= 0 && result.data != nullptr);
-        skips_[0] = skips_[1];
-        skips_[1] = request_skip(row + 2 * row_step_);
+      if (first + kBatch * row_step() < warp_rows) request_skips(first + kBatch * row_step());
+      visit_activation(gemm.activation, [&](auto function) {
+#pragma unroll
+        for (float& each : x) each = function(each);
+      });
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int row = first + i * row_step();
+        const float pair[] = {gemm.gated ? x[i] * other[i] : x[i] + other[i], 0};
+        ptx::store(result_ + int64_t{row} * result_step_,
+                   static_cast<uint16_t>(Packing<T>::pack(pair)), result_ != nullptr && has(row));
       }
     }
   }
 
  private:
-  FN_KERNEL uint32_t request_skip(int row) const {
-    const AlignedRows& skip = decode_.gemm.skip;
-    row = ptx::pinned(row);
-    return ptx::load_element<2>(skip.data + row * skip.step + offset_,
-                                offset_ >= 0 && skip.data != nullptr && row < decode_.gemm.m);
+  FN_KERNEL int first_row() const { return threadIdx.x >> decode_.plan.column_bits; }
+  FN_KERNEL int row_step() const { return decode_.plan.threads() >> decode_.plan.column_bits; }
+  // Below, rows count from the thread's first.
+  FN_KERNEL bool has(int row) const { return first_row() + row < rows_of_block(decode_); }
+
+  FN_KERNEL void request_skips(int first) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int row = first + i * row_step();
+      skip_bits_[i] =
+          ptx::load_element<2>(skip_ + row * decode_.gemm.skip.step, skip_ != nullptr && has(row));
+    }
   }
 
   FN_KERNEL float total(const float* sums, int row) const {
     const int pitch = decode_.plan.sums_pitch();
-    const int step = ptx::pinned(min(decode_.gemm.m, kSumRows) * pitch);
-    sums += row * pitch + (offset_ >= 0 ? column_ : 0);
+    const int splits = has(row) ? decode_.plan.splits : 0;
+    sums += sums_ + row * pitch;
     float parts[kDecodeWarps];
 #pragma unroll
     for (int split = 0; split < kDecodeWarps; ++split)
-      parts[split] = split < decode_.plan.splits ? sums[split * step] : 0;
+      parts[split] = split < splits ? sums[split * decode_.plan.rows * pitch] : 0;
     return merge_pairwise<Sum, kDecodeWarps>(parts);
   }
 
   const Decode& decode_;
-  int column_;  // within a task
-  int first_row_;
-  int row_step_;
-  int layer_;
-  int offset_;  // in bytes within the layer's rows, or -1 beyond its end
-  uint32_t bias_;
-  uint32_t skips_[2];
+  // In the thread's column and first row, or null.
+  std::byte* result_;
+  const std::byte* bias_;
+  const std::byte* skip_;
+  int result_step_;
+  int sums_;
+  uint32_t bias_bits_;
+  uint32_t skip_bits_[kBatch];
 };
 
 }  // namespace fused_norm::cuda

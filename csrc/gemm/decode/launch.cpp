@@ -12,7 +12,7 @@ int decode_shared_limit(const Stream& stream) {
   const auto [entry, is_new] = known.try_emplace(stream.context_id());
   if (is_new) {
     cudaFuncAttributes attributes{};
-    check(cudaFuncGetAttributes(&attributes, decode_kernel_for(DType::kBFloat16, 1)));
+    check(cudaFuncGetAttributes(&attributes, decode_kernel_for({})));
     int device = 0;
     int bytes = 0;
     check(cudaGetDevice(&device));
@@ -35,11 +35,22 @@ void launch_with_most_shared(const void* kernel, const LaunchShape& shape, const
   launch(kernel, shape, &pointer, stream);
 }
 
+void launch_decode_norm(Decode decode, AlignedRows result, const Stream& stream) {
+  decode.gemm.layer[0].result = result;
+  decode.plan.team = NormTeam::of(1, decode.gemm.k);
+  launch_with_most_shared(decode_norm_kernel_for(decode),
+                          {dim3(decode.gemm.m), dim3(decode.plan.team.warps * kWarpSize)}, &decode,
+                          stream);
+}
+
 void launch_decode(const Decode& decode, const Stream& stream) {
   launch_with_most_shared(
-      decode_kernel_for(decode.gemm.dtype, decode.gemm.m),
-      {dim3(decode.plan.blocks), dim3(kDecodeThreads), {}, decode.plan.shared_bytes}, &decode,
-      stream);
+      decode_kernel_for(decode),
+      {dim3(decode.plan.column_blocks, ceil_div(decode.gemm.m, decode.plan.rows)),
+       dim3(decode.plan.threads()),
+       {},
+       decode.plan.shared_bytes},
+      &decode, stream);
 }
 
 }  // namespace fused_norm::cuda

@@ -1,5 +1,5 @@
 // The norm in the decode kernel's prologue. It adds in the order of rows/cuda/team.cuh, and so
-// gives the bits of the row kernel, which takes its place for larger batches.
+// gives the bits of the row kernel, which takes its place for wider rows and mixed dtypes.
 #pragma once
 
 #include "gemm/decode/ring.cuh"
@@ -19,38 +19,44 @@ class PrologueRow {
   using Tile = cuda::Tile<float, kVectors * kLength>;
   static constexpr bool kPeelsUsualCase = false;
 
-  explicit FN_KERNEL PrologueRow(const Decode& decode)
-      : decode_(decode), warps_(decode.plan.prologue_warps) {
+  // The block's teams take the rows from `first_row` on.
+  FN_KERNEL PrologueRow(const Decode& decode, int first_row)
+      : decode_(decode), warps_(decode.plan.team.warps) {
     team_ = warp() >> log2_ceil(warps_);
-    first_column_ =
-        (warp() & (warps_ - 1)) * kVectors * kSpanColumns + threadIdx.x % kWarpSize * kLength;
+    row_ = first_row + team_;
+    first_column_ = (warp() & (warps_ - 1)) * kVectors * kSpanColumns + lane_index() * kLength;
+    input_ = decode.gemm.input.data + row_ * decode.gemm.input.step + 2 * first_column_;
+    ptx::compute_now(team_, first_column_, input_);
   }
 
-  // Normalises the team's rows from global into shared memory.
-  FN_KERNEL void run(std::byte* rows) {
+  FN_KERNEL void request_weight() {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) weight_[v] = request(decode_.norm.weight, v);
+  }
+
+  // Calls store(row, column, vector) with the normalised row, and with zeros beyond its end.
+  template <class Store>
+  FN_KERNEL void run(Store store) {
+    if (row_ >= decode_.gemm.m) return;
     const NormPrologue& norm = decode_.norm;
-    const AlignedRows& input = decode_.gemm.input;
-#pragma unroll 1
-    for (int row = team_; row < decode_.gemm.m; row += kDecodeWarps >> log2_ceil(warps_)) {
-      uint4 bits[3][kVectors];
+    uint4 input[kVectors];
+    uint4 bias[kVectors];
 #pragma unroll
-      for (int v = 0; v < kVectors; ++v) {
-        bits[0][v] = request(input.data + row * input.step, v);
-        bits[1][v] = request(norm.weight, v);
-        bits[2][v] = request(norm.bias, v);
-      }
-      tile_ = Tile::generate([&](int i) { return read(bits[0][i / kLength]).at[i % kLength]; });
-      const Moments<float> moments =
-          Measurement(*this, norm.centered, norm.inverse_width, norm.eps).take();
-      const float rstd = moments.inverse_deviation();
+    for (int v = 0; v < kVectors; ++v)
+      input[v] = ptx::load16(input_ + 2 * v * kSpanColumns, exists(v));
+    if (kVectors == 1) bias[0] = request(norm.bias, 0);  // more would spill
+    tile_ = Tile::generate([&](int i) { return read(input[i / kLength]).at[i % kLength]; });
+    const Moments<float> moments =
+        Measurement(*this, norm.centered, norm.inverse_width, norm.eps).take();
+    const float rstd = moments.inverse_deviation();
 #pragma unroll
-      for (int v = 0; v < kVectors; ++v) {
-        Vector y = Vector::generate(
-            [&](int i) { return (tile_.at[v * kLength + i] - moments.mean) * rstd; });
-        if (norm.weight != nullptr) y = y * (read(bits[1][v]) + Vector(norm.weight_offset));
-        if (norm.bias != nullptr) y = y + read(bits[2][v]);
-        store(rows + row * decode_.plan.input_pitch, v, y);
-      }
+    for (int v = 0; v < kVectors; ++v) {
+      Vector y = Vector::generate(
+          [&](int i) { return (tile_.at[v * kLength + i] - moments.mean) * rstd; });
+      if (norm.weight != nullptr) y = y * (read(weight_[v]) + Vector(norm.weight_offset));
+      if (norm.bias != nullptr) y = y + read(kVectors == 1 ? bias[0] : request(norm.bias, v));
+      const auto word = [&](int i) { return exists(v) ? Packing<T>::pack(y.at + 2 * i) : 0; };
+      store(row_, column(v), uint4{word(0), word(1), word(2), word(3)});
     }
   }
 
@@ -67,7 +73,7 @@ class PrologueRow {
     if (warps_ == 1) return total;
     float* slots = exchange[turn_ ^= 1];
     if (threadIdx.x % kWarpSize == 0) slots[warp()] = total;
-    sync_team();
+    __barrier_sync_count(1 + team_, warps_ * kWarpSize);
     const float other = slots[team_ * warps_ + (threadIdx.x & (warps_ - 1))];
     return merge_lanes<Reduction, kDecodeWarps>(other, 1, warps_);
   }
@@ -79,13 +85,6 @@ class PrologueRow {
   using Vector = cuda::Tile<float, kLength>;
 
   static FN_KERNEL int warp() { return threadIdx.x / kWarpSize; }
-  // With a number that is not a constant, the block would reserve all barriers.
-  FN_KERNEL void sync_team() const {
-#pragma unroll
-    for (int i = 0; i < kDecodeWarps / 2; ++i) {
-      if (team_ == i) __barrier_sync_count(1 + i, warps_ * kWarpSize);
-    }
-  }
   FN_KERNEL int column(int v) const { return first_column_ + v * kSpanColumns; }
   FN_KERNEL bool exists(int v) const { return column(v) < decode_.gemm.k; }
 
@@ -97,17 +96,13 @@ class PrologueRow {
     return Vector::generate([&](int i) { return Packing<T>::unpack(words[i / 2], i % 2); });
   }
 
-  // The last slab is filled up with zeros.
-  FN_KERNEL void store(std::byte* row, int v, const Vector& y) const {
-    const auto word = [&](int i) { return exists(v) ? Packing<T>::pack(y.at + 2 * i) : 0; };
-    if (column(v) < decode_.plan.slabs * decode_.plan.slab_depth())
-      *reinterpret_cast<uint4*>(row + 2 * column(v)) = {word(0), word(1), word(2), word(3)};
-  }
-
   const Decode& decode_;
   int warps_;
   int team_;
+  int row_;
   int first_column_;
+  const std::byte* input_;
+  uint4 weight_[kVectors];
   int turn_ = 0;
   Tile tile_;
 };

@@ -1,7 +1,7 @@
 // Copies the decode kernel's operands into a ring of stages in shared memory.
 //
-// A scheduler has only two of a block's warps, so each instruction costs several cycles. Whatever
-// does not change from slab to slab is therefore computed once, and before the kernel's wait.
+// A small layer is a chain of dependent instructions, each of several cycles. Whatever does not
+// change from step to step is therefore computed once, and before the kernel's wait.
 #pragma once
 
 #include "cuda/sm80.cuh"
@@ -10,160 +10,132 @@
 namespace fused_norm::cuda {
 
 inline constexpr int kVectorElements = kVectorBytes / 2;
+inline constexpr int kStepVectors = kStep / kVectorElements;
 
 // The exponent of the least power of two that is at least `count`.
 FN_KERNEL int log2_ceil(int count) {
   return 32 - __clz(count - 1);
 }
 
-// A stage in the sequence of a block's stages.
-struct Cursor {
-  int task;
-  int slab = 0;
-  int slot = 0;
+// The offset of an array's n-th vector. Eight that are read together then lie in different banks.
+FN_KERNEL int swizzled(int vector) {
+  return (vector ^ vector / kStepVectors % kStepVectors) * kVectorBytes;
+}
 
-  FN_KERNEL void advance(const DecodePlan& plan) {
-    slot = (slot + 1) & (kDecodeStages - 1);
-    slab += plan.slabs_per_stage;
-    if (slab < plan.slabs) return;
-    slab = 0;
-    task += plan.blocks;
+FN_KERNEL int first_row_of_block(const Decode& decode) {
+  return blockIdx.y * decode.plan.rows;
+}
+
+FN_KERNEL int rows_of_block(const Decode& decode) {
+  return min(decode.plan.rows, decode.gemm.m - first_row_of_block(decode));
+}
+
+// What a warp multiplies.
+struct WarpTask {
+  explicit FN_KERNEL WarpTask(const DecodePlan& plan) {
+    warp = warp_index();
+    split = warp & (plan.splits - 1);
+    tile = warp >> plan.split_bits;
   }
-  FN_KERNEL bool exists(const DecodePlan& plan) const { return task < plan.tasks; }
-  FN_KERNEL int end(const DecodePlan& plan) const {
-    return min(slab + plan.slabs_per_stage, plan.slabs);
-  }
-  FN_KERNEL int offset(const DecodePlan& plan) const {
-    return slot * plan.slabs_per_stage * plan.slab_bytes;
-  }
+
+  int warp;
+  int split;
+  int tile;  // among the block's
 };
 
-// The vectors that a thread copies of a matrix in each slab: one of each of a few rows.
-// Neighbouring lanes take neighbouring vectors. What lies beyond k becomes zeros.
-template <int kMost>
-struct Share {
-  FN_KERNEL Share(uint32_t start, int rows, int vectors, int pitch) {
-    const int shift = log2_ceil(vectors);
-    vector = threadIdx.x & ((1 << shift) - 1);
-    row = threadIdx.x >> shift;
-    row_step = kDecodeThreads >> shift;
-    count = vector < vectors ? (rows - row + row_step - 1) >> log2_ceil(row_step) : 0;
-    target = start + row * pitch + vector * kVectorBytes;
-    target_step = row_step * pitch;
-    ptx::compute_now(count, target, target_step);
-  }
-
-  // source(i, slab) gives the thread's i-th vector, and k(i) its k within a slab. With kHint, L2 is
-  // asked for it and nothing is copied.
-  template <bool kHint, class Source, class Depth>
-  FN_KERNEL void copy(const Decode& decode, const Cursor& at, Source source, Depth k) const {
-    const DecodePlan& plan = decode.plan;
-    if (count <= 0) return;
-    uint32_t to = target + at.offset(plan);
-    int left = decode.gemm.k - at.slab * plan.slab_depth();
-#pragma unroll 1
-    for (int slab = at.slab, end = at.end(plan); slab < end; ++slab) {
-#pragma unroll
-      for (int i = 0; i < kMost; ++i) {
-        if constexpr (kHint) {
-          if (i < count && k(i) < left && vector % 2 == 0) ptx::prefetch_to_l2(source(i, slab));
-        } else {
-          ptx::copy_vector(to + i * target_step, source(i, slab), k(i) < left, i < count);
-        }
-      }
-      to += plan.slab_bytes;
-      left -= plan.slab_depth();
-    }
-  }
-
-  int vector;
-  int row;
-  int row_step;
-  int count;
-  uint32_t target;
-  int target_step;
-};
-
-// A slab's rows are columns of the result or, for transposed weights, steps of k.
+// A warp copies its own weights. A step of them is [columns, k] or, if transposed, [k, columns],
+// and neighbouring lanes take neighbouring vectors. What lies beyond the layer becomes zeros.
+template <int kGroups>
 class WeightLoader {
  public:
-  FN_KERNEL WeightLoader(const Decode& decode, uint32_t ring)
+  FN_KERNEL WeightLoader(const Decode& decode, const WarpTask& task, uint32_t ring)
       : decode_(decode),
-        share_(ring,
-               decode.gemm.weights_along_n ? decode.plan.slab_depth()
-                                           : decode.plan.groups * kGroupColumns,
-               decode.gemm.weights_along_n ? decode.plan.groups
-                                           : decode.plan.slab_depth() / kVectorElements,
-               decode.plan.weight_pitch) {}
+        target_(ring + task.warp * kGroups * kGroupBytes + swizzled(lane_index())) {
+    const Linear& gemm = decode.gemm;
+    const bool transposed = gemm.weights_along_n;
+    const auto [index, column] = decode.place(
+        (blockIdx.x << decode.plan.column_bits) + task.tile * kGroups * kGroupColumns +
+        (transposed ? lane_index() % kGroups * kGroupColumns : lane_index() / kStepVectors));
+    const int k = task.split * kStep + (transposed ? lane_index() / kGroups
+                                                   : lane_index() % kStepVectors * kVectorElements);
+    const AlignedRows weight = gemm.layer[index].weight;
+    const int columns = gemm.layer[index].n - column;
+    // Rows of memory between a lane's copies.
+    const int row_bits = transposed ? log2_ceil(kWarpSize / kGroups) : gemm.gated ? 1 : 2;
+    source_ = weight.data + (transposed ? k : column) * weight.step + 2 * (transposed ? column : k);
+    copy_step_ = weight.step << row_bits;
+    step_ = (transposed ? static_cast<int>(weight.step) : 2) * decode.plan.step_depth;
+    left_ = gemm.k - k + (transposed ? (1 << row_bits) - 1 : 0);
+    most_ = transposed ? (columns > 0 ? kCopies : 0) : (columns + (1 << row_bits) - 1) >> row_bits;
+  }
 
-  template <bool kHint = false>
-  FN_KERNEL void load(const Cursor& at) {
-    if (at.slab == 0) begin(at.task);
-    const int first = decode_.gemm.weights_along_n ? share_.row : share_.vector * kVectorElements;
-    const int step = decode_.gemm.weights_along_n ? share_.row_step : 0;
-    share_.copy<kHint>(
-        decode_, at, [&](int i, int slab) { return sources_[i] + int64_t{slab} * slab_step_; },
-        [&](int i) { return first + i * step; });
+  // The next step's, into the stage at this offset.
+  FN_KERNEL void load(int stage) {
+    const int count =
+        min(most_, decode_.gemm.weights_along_n ? left_ >> log2_ceil(kWarpSize / kGroups) : left_);
+    const std::byte* source = source_;
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      // swizzled(i * kWarpSize + lane)
+      ptx::copy_vector((target_ ^ i % 2 * kStepBytes / 2) + stage + i * kWarpSize * kVectorBytes,
+                       source, i < count);
+      source += copy_step_;
+    }
+    source_ += step_;
+    left_ -= decode_.plan.step_depth;
   }
 
  private:
-  static constexpr int kMost = 4;
-
-  // Lane g finds where the task's group g lies. Columns beyond a layer's end repeat its last ones.
-  FN_KERNEL void begin(int task) {
-    const bool transposed = decode_.gemm.weights_along_n;
-    const int group = task * decode_.plan.groups + threadIdx.x % kWarpSize;
-    const auto [index, first] = decode_.gemm.place<kGroupColumns>(group * kGroupColumns);
-    const Linear::Layer& layer = decode_.gemm.layer[index];
-    const int column = min(first, layer.n - (transposed ? kGroupColumns : 1));
-    const auto start = reinterpret_cast<uintptr_t>(layer.weight.data +
-                                                   column * (transposed ? 2 : layer.weight.step));
-    const int last_row = transposed ? kMaxDecodeExtent : layer.n - 1 - column;
-#pragma unroll
-    for (int i = 0; i < kMost; ++i) {
-      const int row = ptx::pinned(share_.row) + i * ptx::pinned(share_.row_step);
-      const int lane = transposed ? ptx::pinned(share_.vector) : row / kGroupColumns;
-      const int step = __shfl_sync(kAllLanes, static_cast<int>(layer.weight.step), lane);
-      const int own =
-          min(transposed ? row : row % kGroupColumns, __shfl_sync(kAllLanes, last_row, lane));
-      sources_[i] = reinterpret_cast<const std::byte*>(__shfl_sync(kAllLanes, start, lane)) +
-                    int64_t{own} * step +
-                    (transposed ? 0 : ptx::pinned(share_.vector) * kVectorBytes);
-      slab_step_ = decode_.plan.slab_depth() * (transposed ? step : 2);
-    }
-  }
+  static constexpr int kCopies = kGroups * kGroupBytes / kVectorBytes / kWarpSize;
 
   const Decode& decode_;
-  Share<kMost> share_;
-  const std::byte* sources_[kMost] = {};
-  int slab_step_ = 0;
+  uint32_t target_;
+  const std::byte* source_;
+  int64_t copy_step_;
+  int step_;
+  int left_;  // of k
+  int most_;  // copies within the layer's columns
 };
 
-// It loads nothing if the prologue has the input.
-template <int kRows>
+// The warps that have the same split share the rows.
 class InputLoader {
  public:
-  FN_KERNEL InputLoader(const Decode& decode, uint32_t ring)
-      : decode_(decode),
-        share_(ring + decode.plan.input_offset, decode.norm.present ? 0 : decode.gemm.m,
-               decode.plan.slab_depth() / kVectorElements, decode.plan.input_pitch),
-        source_(decode.gemm.input.data + share_.row * decode.gemm.input.step +
-                share_.vector * kVectorBytes) {
-    ptx::compute_now(source_);
+  FN_KERNEL InputLoader(const Decode& decode, const WarpTask& task, uint32_t ring)
+      : decode_(decode) {
+    const Linear& gemm = decode.gemm;
+    const int row = task.tile * kRowsPerCopy + lane_index() / kStepVectors;
+    const int k = task.split * kStep + lane_index() % kStepVectors * kVectorElements;
+    target_ = ring + decode.plan.input_offset + task.split * decode.plan.rows * kStepBytes +
+              swizzled(row * kStepVectors + lane_index() % kStepVectors);
+    source_ = gemm.input.data + (first_row_of_block(decode) + row) * gemm.input.step + 2 * k;
+    rows_ = rows_of_block(decode) - row;
+    left_ = gemm.k - k;
+    ptx::compute_now(target_, source_, rows_, left_);
   }
 
-  FN_KERNEL void load(const Cursor& at) const {
-    const int64_t row_step = share_.row_step * decode_.gemm.input.step;
-    const int slab_step = 2 * decode_.plan.slab_depth();
-    share_.template copy<false>(
-        decode_, at, [&](int i, int slab) { return source_ + slab * slab_step + i * row_step; },
-        [&](int) { return share_.vector * kVectorElements; });
+  // The next step's.
+  FN_KERNEL void load(int stage) {
+    if (rows_ > 0) ptx::copy_vector(target_ + stage, source_, left_ > 0);
+    const int row_step = kRowsPerCopy * decode_.plan.warps >> decode_.plan.split_bits;
+    const std::byte* source = source_;
+#pragma unroll 1
+    for (int row = row_step; row < rows_; row += row_step) {
+      source += row_step * decode_.gemm.input.step;
+      ptx::copy_vector((target_ ^ (row & 4) * kVectorBytes) + stage + row * kStepBytes, source,
+                       left_ > 0);
+    }
+    source_ += 2 * decode_.plan.step_depth;
+    left_ -= decode_.plan.step_depth;
   }
 
  private:
+  static constexpr int kRowsPerCopy = kWarpSize / kStepVectors;
+
   const Decode& decode_;
-  Share<kRows / kDecodeWarps> share_;
+  uint32_t target_;
   const std::byte* source_;
+  int rows_;  // from the lane's first on
+  int left_;  // of k
 };
 
 }  // namespace fused_norm::cuda

@@ -1,6 +1,9 @@
 // Divides linear layers that read a few rows among blocks, warps and stages.
 #pragma once
 
+#include <algorithm>
+#include <bit>
+
 #include "gemm/plan/gemm_plan.h"
 
 namespace fused_norm {
@@ -8,64 +11,77 @@ namespace fused_norm {
 inline constexpr int kMaxDecodeRows = 64;
 inline constexpr int kDecodeWarps = 8;
 inline constexpr int kDecodeThreads = kDecodeWarps * kWarpSize;
-inline constexpr int kDecodeStages = 4;
 inline constexpr int kGroupColumns = 8;  // of one tensor-core instruction
-inline constexpr int kGroupsPerWarp = 4;
-inline constexpr int kMaxTaskColumns = 128;
-inline constexpr int kSumRows = 16;         // whose partial sums are added at a time
-inline constexpr int kStep = 32;            // of k, which a warp multiplies at a time
-inline constexpr int kPrologueVectors = 2;  // for each lane, at most
+inline constexpr int kMinGroups = 2;     // of a warp
+inline constexpr int kMaxGroups = 4;
+inline constexpr int kMaxTileColumns = kMaxGroups * kGroupColumns;
+inline constexpr int kStep = 64;  // of k, which a warp copies and multiplies at a time
+inline constexpr int kStepBytes = 2 * kStep;
+inline constexpr int kGroupBytes = kGroupColumns * kStepBytes;
 inline constexpr int kSpanColumns = kWarpSize * kVectorBytes / 2;
 
-// Bytes between rows in shared memory. An odd count of vectors spreads eight rows over all banks.
-FN_HOST_DEVICE constexpr int pitch_of(int elements) {
-  return (2 * elements / kVectorBytes | 1) * kVectorBytes;
+// The greatest that is at most `count`, or 1.
+inline int power_of_two_below(int64_t count) {
+  return static_cast<int>(std::bit_floor(static_cast<uint64_t>(std::max<int64_t>(count, 1))));
 }
+
+// The warps that normalise a row together, and the vectors that each lane has of it.
+struct NormTeam {
+  static constexpr int kMaxVectors = 4;
+  static constexpr int kMaxVectorsInPrologue = 2;
+  static constexpr int kMaxWidth = kDecodeWarps * kMaxVectors * kSpanColumns;
+
+  // For so many rows in one block.
+  static NormTeam of(int rows, int width);
+
+  int warps = 1;
+  int vectors = 1;
+};
 
 struct DecodeProblem {
   int m = 0;
-  int n = 0;  // in whole groups; see Linear::columns
+  int n = 0;  // see Decode::columns
   int k = 0;
-  bool gated = false;
-  bool transposed = false;  // weights are [k, n] in memory
-  bool normalizes = false;
-  bool constant_weights = false;  // see Decode
+  bool normalizes = false;  // in the prologue
 };
 
-// A task is all rows times `groups` groups of columns. Warps divide its k into `splits` interleaved
-// parts, and its groups among the rest. These two fix the order of every sum, and do not depend on
-// m; so a row's bits are the same in any batch.
+// A warp multiplies its block's rows by a *tile* of `groups` groups of columns, over one of
+// `splits` interleaved parts of k. A block has all the splits of its tiles. Only `splits` bears on
+// the order of a sum, and it does not depend on m; so a row's bits are the same in any batch.
 struct DecodePlan {
-  int groups = 1;
   int splits = kDecodeWarps;
-  int tasks = 0;
-  int blocks = 0;
-  // A slab is one step of k for each split, and a stage is some slabs.
-  int slabs = 0;  // of a task
-  int slabs_per_stage = 0;
-  int hinted_stages = 0;  // asked of L2 while the kernels before still run
-  // With a norm: the warps that share a row, and the vectors that each lane has.
-  int prologue_warps = 1;
-  int prologue_vectors = 1;
-  // Shared memory holds the stages, of whose slabs each has its weights and then its part of the
-  // input; with a norm, all of the input instead; and last the warps' partial sums.
-  int weight_pitch = 0;
-  int input_pitch = 0;
-  int slab_bytes = 0;
+  int groups = kMinGroups;
+  int warps = kDecodeWarps;
+  int rows = 0;  // of a block
+  int column_blocks = 0;
+  int steps = 0;       // of each warp
+  int step_depth = 0;  // of k, in all splits together
+  int stages = 0;      // steps that the ring in shared memory holds
+  // The next kernel may start when this step frees its stage, or at once if it is negative.
+  int trigger_step = -1;
+  // Before its wait, each of the first blocks has at most `window` stages on their way.
+  int paced_blocks = 0;
+  int window = 0;
+  NormTeam team;
+  // Each stage has its weights and then its part of the input; with a norm, all of the input comes
+  // after the ring instead. At the end the partial sums overwrite both, as [splits, rows, pitch].
+  int stage_bytes = 0;
   int input_offset = 0;
-  int sums_offset = 0;
   int shared_bytes = 0;
+  // Exponents of `splits`, and of a block's columns.
+  int split_bits = 0;
+  int column_bits = 0;
 
-  FN_HOST_DEVICE int slab_depth() const { return splits * kStep; }
+  FN_HOST_DEVICE int threads() const { return warps * kWarpSize; }
   // In floats. The padding spreads the rows that a warp writes together over the banks.
-  FN_HOST_DEVICE int sums_pitch() const { return (groups | 1) * kGroupColumns; }
+  FN_HOST_DEVICE int sums_pitch() const { return (1 << column_bits) + kGroupColumns; }
 };
 
 // Every block repeats the norm, so for more work a kernel of its own is faster.
 bool normalizes_in_prologue(int64_t m, int64_t k);
 
-// A block may have `shared_limit` bytes. Of a `request`, workspace_bytes bounds these further, and
-// stages is the KiB to ask of L2.
+// A block may have `shared_limit` bytes. A request's `slices` are the splits, and its `m_blocks`
+// divide the rows.
 DecodePlan plan_decode(const DecodeProblem& problem, int multiprocessors, int shared_limit,
                        const GemmRequest& request);
 
