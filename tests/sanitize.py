@@ -3,7 +3,8 @@
     export PYTORCH_NO_CUDA_MEMORY_CACHING=1
     compute-sanitizer --tool memcheck --kernel-name kns=fused_norm python tests/sanitize.py
 
-Likewise with `--tool racecheck`. Arguments choose among PARTS.
+Likewise with `--tool racecheck --kernel-name-exclude kns=heads_kernel`: that kernel has no shared
+memory, and racecheck stops in it with an internal error. Arguments choose among PARTS.
 """
 
 import sys
@@ -12,8 +13,8 @@ import torch
 from support import forced_gemm_plan, forced_plan, operands
 from test_decode import ATTENTIONS, attention_arguments, conv1d
 from test_gemm_softmax import PLANS, factors
+from test_linear import PING_PONG, layers
 from test_linear import PLANS as LINEAR_PLANS
-from test_linear import layers
 from test_plans import TIERS
 
 import fused_norm
@@ -106,6 +107,8 @@ def log_probs():
     with forced_gemm_plan("cuda", kind="reduce"):
         few = torch.cat([target, target * 0 - 100])
         fused_norm.linear_log_prob(x.repeat(2, 1), head.T, few)
+    with forced_gemm_plan("cuda", kind="reduce", slices=1):  # long enough for ping-pong
+        fused_norm.linear_log_prob(x, head.T.repeat(11, 1), target)
 
 
 def linears():
@@ -122,6 +125,10 @@ def linears():
             norm = {"norm": "layer", "norm_weight": bias, "norm_bias": bias, "return_sum": True}
             fused_norm.linear_skip(x, weight.T.contiguous().T, skip, bias, **norm)
             turn_heads(x, weight)
+    for plan in PING_PONG:
+        with forced_gemm_plan("cuda", **plan):
+            fused_norm.linear(x, (weight,) * 2, (bias,) * 2, activation="silu", gated=True)
+            fused_norm.linear(x.repeat(32, 1), (weight, *others), activation="gelu")
     with forced_gemm_plan("cuda", kind="workspace"):
         turn_heads(x, weight)
 

@@ -25,9 +25,20 @@ bf16, f16, f32 = torch.bfloat16, torch.float16, torch.float32
 ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh", "silu"]
 PLANS = [
     {"kind": "workspace"},
-    *({"kind": "linear", "tile": t, "m_blocks": b} for t in (128, 256) for b in (1, 2)),
+    *(
+        {"kind": "linear", "tile": t, "groups": 2, "m_blocks": b}
+        for t in (128, 256)
+        for b in (1, 2)
+    ),
 ]
-every_plan = pytest.mark.parametrize("plan", PLANS, ids=lambda plan: str(list(plan.values())))
+PING_PONG = [{"kind": "linear", "groups": 3, "m_blocks": b} for b in (1, 2)]  # takes no skip
+
+
+def each_of(plans):
+    return pytest.mark.parametrize("plan", plans, ids=lambda plan: str(list(plan.values())))
+
+
+every_plan, every_plan_without_skip = each_of(PLANS), each_of(PLANS + PING_PONG)
 halves = pytest.mark.parametrize("dtype", [f16, bf16], ids=str)
 # (m, k, n) that end early, on a boundary and just after one.
 SHAPES = [(1, 8, 8), (128, 64, 256), (129, 192, 264), (300, 328, 72), (70, 640, 520)]
@@ -91,7 +102,7 @@ def test_linear_skip(device, dtype, plan):
             check_skip(x, weight, skip + 30, bias)
 
 
-@every_plan
+@every_plan_without_skip
 @halves
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_and_gates(device, dtype, plan, activation):
@@ -102,7 +113,7 @@ def test_activations_and_gates(device, dtype, plan, activation):
             check(None, x, weights, biases, activation=activation, gated=True)
 
 
-@every_plan
+@every_plan_without_skip
 @halves
 def test_norms(device, dtype, plan, kind):
     for m, k, n in SHAPES:
@@ -138,6 +149,48 @@ def test_the_norm_of_any_sum(device, dtype, kind):
 
 
 @every_plan
+@pytest.mark.parametrize("eps", [0.0, 1e-5])
+def test_the_norm_of_a_hard_sum(device, plan, kind, eps):
+    values = torch.randn(600, device=device)
+    steps = (torch.arange(600, device=device) // 256).float()
+    rows = [values * size for size in (0, 1e-38, 1e-25, 1, 1e25, 5e37)]
+    rows += [values * 0 + 3e30, values + 200, (steps - 1) * 3e38, values * 1e-25 ** (steps - 1)]
+    rows += [(values > 2.5) * 2.0**-7 + 1, values * torch.nan]
+    skip = torch.stack(rows).bfloat16()
+    x, weight = skip.new_zeros(len(rows), 8), skip.new_zeros(600, 8)
+    with forced_gemm_plan(device, **plan):
+        check_norm_of_sum(kind, x, weight, skip, eps=eps)
+
+
+@every_plan
+@pytest.mark.parametrize(("k", "n"), [(64, 1000), (1024, 768), (320, 4096), (64, 8192)])
+def test_the_norm_of_many_rows(cuda, plan, k, n):
+    x, skip, (weight,), (bias,) = layers(12_000_000 // n, k, [n], bf16, cuda)
+    with forced_gemm_plan(cuda, **plan):
+        check_norm_of_sum("layer", x, weight, skip, bias, bias, bias)
+        check_norm_of_sum("rms", x, weight, skip, None, bias)
+
+
+def test_norms_of_sums_on_streams_and_in_graphs(cuda):
+    x, skip, (weight,), _ = layers(3000, 256, [4096], bf16, cuda)
+    graph, streams = torch.cuda.CUDAGraph(), [torch.cuda.Stream(priority=-i) for i in range(4)]
+    with forced_gemm_plan(cuda, kind="linear"):
+        with torch.cuda.graph(graph):
+            captured = fused_norm.linear_skip(x, weight, skip, norm="rms")
+        graph.replay()
+        skip.mul_(3)
+        graph.replay()
+        torch.cuda.synchronize()
+        results = []
+        for stream in streams * 10:
+            with torch.cuda.stream(stream):
+                results.append(fused_norm.linear_skip(x, weight, skip, norm="rms"))
+    torch.cuda.synchronize()
+    for result in results:
+        assert_same_bits(result, captured)
+
+
+@every_plan
 def test_blocks_that_take_many_tiles(cuda, plan):
     x, skip, (weight,), (bias,) = layers(5000, 320, [2304], bf16, cuda)
     _, _, weights, _ = layers(1, 2304, [1000, 1000], bf16, cuda)
@@ -149,7 +202,22 @@ def test_blocks_that_take_many_tiles(cuda, plan):
         check(None, total, weights * 2, [bias[:1000]] * 4)
 
 
-@every_plan
+@each_of(PING_PONG)
+@halves
+def test_warpgroups_that_take_many_turns(cuda, dtype, plan):
+    for m, k in [(5000, 64), (5000, 328), (1800, 1024)]:
+        x, _, weights, biases = layers(m, k, [1000, 1000, 72], dtype, cuda)
+        transposed = [weight.T.contiguous().T for weight in weights]
+        with forced_gemm_plan(cuda, **plan):
+            check(None, x, weights, [biases[0], None, biases[2]], activation="gelu")
+            check(None, x, transposed, biases)
+            (before,) = check(None, x, weights[:2], activation="silu", gated=True)
+            x[1::2] = torch.nan
+            after = fused_norm.linear(x, weights[:2], activation="silu", gated=True)
+        assert_same_bits(after[::2], before[::2])
+
+
+@every_plan_without_skip
 @halves
 def test_on_average_closer_than_the_unfused_code(device, dtype, plan, kind):
     x, _, weights, _ = layers(256, 512, [512, 512], dtype, device)
@@ -160,9 +228,12 @@ def test_on_average_closer_than_the_unfused_code(device, dtype, plan, kind):
     assert (result - exact).norm() <= 1.001 * (unfused - exact).norm()
 
 
+@halves
 @pytest.mark.parametrize("activation", ACTIVATIONS[1:])
-def test_every_float16_is_activated_to_its_last_place(cuda, activation):
-    values = torch.arange(-(2**15), 2**15, device=cuda).short().view(f16)
+def test_every_value_is_activated_to_its_last_place(cuda, activation, dtype):
+    values = torch.arange(-(2**15), 2**15, device=cuda).short().view(dtype)
+    if dtype == bf16:  # which also has the far tails, and squares that leave float32
+        values = values[(values > -6) & (values < 2.0**60)]
     x = F.pad(values[:, None], (0, 7))
     with forced_gemm_plan(cuda, kind="linear"):
         result = fused_norm.linear(x, torch.eye(8).to(x), activation=activation)[:, 0]
@@ -226,7 +297,7 @@ def test_rows_do_not_depend_on_each_other(device, plan, kind):
     assert after[1::2].isnan().all()
 
 
-@every_plan
+@every_plan_without_skip
 def test_a_replay_follows_the_weights(cuda, plan):
     x, _, (weight,), _ = layers(130, 64, [64], bf16, cuda)
     norm_weight = torch.ones(64).to(x)

@@ -66,6 +66,20 @@ def test_every_plan(device, dtype, plan, shape):
         check(x, weight, target, bias.clamp(-2).to(dtype), scale=-1.0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("tokens", "slices"), [(100, 1), (4400, 2)])
+def test_warpgroups_that_take_turns(cuda, dtype, tokens, slices):
+    x, weight, target = head((tokens,), 12301, 136, dtype, cuda)
+    with forced_gemm_plan(cuda, kind="reduce", slices=slices):
+        check(x, weight, target, weight[:, 0], softcap=5.0)
+        assert "x192" in repr(fused_norm._C.last_gemm_plan())
+        weight = weight[:, :64].T.contiguous().T
+        for period in (1, 2, 50):  # of the tokens that are scored
+            given = x[:, :64], weight, target.where(target % period == 0, -100)
+            result = fused_norm.linear_log_prob(*given)
+            assert_within_contract(result, reference.linear_log_prob(*given)[0])
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("tokens", [(), (0,), (3, 5)], ids=str)
 def test_shapes_and_dtypes(device, dtype, tokens):

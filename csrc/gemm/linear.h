@@ -69,4 +69,23 @@ struct Linear {
   }
 };
 
+// A norm of the rows of linear + skip. Its parameters have the rows' dtype, and may be null.
+struct SumNorm {
+  static constexpr int kSlotWords = 2;
+
+  AlignedRows result;
+  const std::byte* weight = nullptr;
+  const std::byte* bias = nullptr;
+  float eps = 0;
+  float weight_offset = 0;
+  bool centered = false;
+  bool rounds_before_weight = false;
+  double inverse_width = 0;
+  // See RowExchange. Neither array needs initial values.
+  uint64_t* slots = nullptr;  // [slices, slot_rows]
+  int slot_rows = 0;          // of whole blocks
+  uint64_t* flags = nullptr;  // [warps of the launch, slices]
+  uint64_t greeting = 0;
+};
+
 }  // namespace fused_norm

@@ -42,6 +42,7 @@ class TileScheduler {
   }
 
   FN_HOST_DEVICE uint32_t tasks() const { return tasks_; }
+  FN_HOST_DEVICE int columns() const { return columns_; }  // of a whole slice
 
   FN_HOST_DEVICE Task task(uint32_t index) const {
     const uint32_t matrix = per_matrix_.divide(index);

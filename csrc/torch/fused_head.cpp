@@ -1,6 +1,7 @@
 #include "torch/fused_head.h"
 
 #include "core/device.h"
+#include "gemm/plan/ping_pong.h"
 #include "torch/execute.h"
 #include "torch/gemm.h"
 
@@ -100,7 +101,9 @@ bool for_each_piece(const HeadCall& call, Head head, const Appetite& appetite, R
     if (temperatures.defined())
       head.temperatures = view_of(temperatures).data + first * head.temperature_step;
     with_fitting_clusters([&] {
-      const GemmPlan plan = plan_for(problem, rows.device(), GemmKind::kReduce);
+      GemmPlan plan = plan_for(problem, rows.device(), GemmKind::kReduce);
+      if (head.goal == Head::Goal::kScore && gains_by_ping_pong(plan, problem))
+        plan = plan_control().last_gemm.emplace(as_ping_pong(plan, static_cast<int>(problem.n)));
       head.slices = plan.slices;
       run(job, problem, plan, head, first);
     });
@@ -111,14 +114,16 @@ bool for_each_piece(const HeadCall& call, Head head, const Appetite& appetite, R
 // Fewer rows need more slices to fill the card. Returns the most that any count has.
 int plan_schedules(TokenGather& gather, GemmProblem problem, const GemmPlan& whole,
                    const DeviceFacts& device) {
+  if (is_ping_pong(whole)) problem.max_slices /= 2;
   int most = 0;
   for (int i = 1; i <= ceil_div(gather.tokens, TokenGather::kStep); ++i) {
     problem.m = std::min(i * TokenGather::kStep, gather.tokens);
-    const GemmPlan plan =
-        problem.m == gather.tokens
-            ? whole
-            : plan_gemm(problem, device,
-                        {.kind = whole.kind, .groups = whole.groups, .m_blocks = whole.m_blocks});
+    GemmPlan plan = whole;
+    if (problem.m < gather.tokens) {
+      plan = plan_gemm(problem, device,
+                       {.kind = whole.kind, .groups = whole.groups, .m_blocks = whole.m_blocks});
+      if (is_ping_pong(whole)) plan = as_ping_pong(plan, static_cast<int>(problem.n));
+    }
     gather.schedules[i] = {
         TileScheduler(plan, 1, static_cast<int>(problem.m), static_cast<int>(problem.n)),
         plan.slices};

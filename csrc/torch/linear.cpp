@@ -118,23 +118,20 @@ NormCall norm_of(const auto& call, const at::Tensor& rows) {
 // Appends the results of layers that one launch can take. Returns whether their heads are finished.
 bool run_layers(const FusedLinear& fused, Tensors& results) {
   Tensors some;
-  bool finished_heads = false;
+  LinearPlan plan;
   with_fitting_clusters([&] {
     some.clear();
-    const GemmPlan plan = fused.plan();
+    plan = fused.plan();
     for (const LinearLayer& layer : fused.layers.first(fused.gated ? 1 : fused.layers.size())) {
       some.push_back(plan.kind == GemmKind::kLinear
                          ? new_result(fused.input, layer.weight, fused.input.scalar_type())
                          : activated(bare_linear(fused.input, layer), fused.activation));
     }
-    if (plan.kind == GemmKind::kLinear) {
-      finished_heads = fused.run(plan, some);
-    } else if (fused.gated) {
-      some[0].mul_(bare_linear(fused.input, fused.layers[1]));
-    }
+    if (plan.kind == GemmKind::kLinear) return fused.run(plan, some);
+    if (fused.gated) some[0].mul_(bare_linear(fused.input, fused.layers[1]));
   });
   results.append(some);
-  return finished_heads;
+  return plan.finishes_heads;
 }
 
 // The call's outputs, from a temporary of its own that `skip` may still have to be added to.
@@ -218,23 +215,25 @@ Tensors LinearSkipCall::run() const {
   const at::ScalarType dtype = skip.dim() == 0
                                    ? input.scalar_type()
                                    : c10::promoteTypes(input.scalar_type(), skip.scalar_type());
-  if (input.is_meta() ||
-      std::ranges::any_of(shape, [](const c10::SymInt& size) { return size == 0; })) {
+  const auto new_outputs = [&](bool two) {
     Tensors outputs{new_output(shape, dtype, input)};
-    if (return_sum) outputs.push_back(new_output(shape, dtype, input));
+    if (two) outputs.push_back(new_output(shape, dtype, input));
     return outputs;
-  }
+  };
+  if (input.is_meta() ||
+      std::ranges::any_of(shape, [](const c10::SymInt& size) { return size == 0; }))
+    return new_outputs(return_sum);
 
   const FusedLinear fused{
-      .input = input, .layers = layers, .skip = skip, .before_norm = norm.has_value()};
+      .input = input, .layers = layers, .skip = skip, .norm = norm ? this : nullptr};
   if (suits_decode(input, layers))
     return finish_sum(*this, run_decode(fused, {}, constant_weights)[0], {}, dtype);
   Tensors outputs;
   with_fitting_clusters([&] {
-    const GemmPlan plan = fused.plan();
+    const LinearPlan plan = fused.plan();
     if (plan.kind == GemmKind::kLinear) {
-      fused.run(plan, outputs = {new_output(shape, dtype, input)});
-      outputs = finish_sum(*this, outputs[0], {}, dtype);
+      fused.run(plan, outputs = new_outputs(plan.normalizes && return_sum));
+      if (!plan.normalizes) outputs = finish_sum(*this, outputs[0], {}, dtype);
     } else {
       outputs = finish_sum(*this, bare_linear(input, layers[0]), skip, dtype);
     }

@@ -28,13 +28,12 @@ struct FusedLinear {
   bool gated = false;
   at::Tensor skip;
   const NormLinearCall* heads = nullptr;  // the call, if it may have attention heads
-  bool before_norm = false;               // whether a norm of the sum follows
+  const LinearSkipCall* norm = nullptr;   // the call, if it has a norm of the sum
 
-  LinearProblem problem() const;
-  GemmPlan plan() const;
+  LinearPlan plan() const;
 
-  // `results` are contiguous. Returns whether the epilogue finishes their heads.
-  bool run(const GemmPlan& plan, std::span<const at::Tensor> results) const;
+  // `results` are contiguous. If the plan normalises, they are the norm and perhaps the sum.
+  void run(const LinearPlan& plan, std::span<const at::Tensor> results) const;
 };
 
 }  // namespace fused_norm

@@ -1,4 +1,4 @@
-"""Norm + linear and linear + add beside cuBLAS alone, the unfused code and torch.compile."""
+"""Norm + linear and linear + add beside cuBLAS alone, the unfused code, torch.compile and QuACK."""
 
 import argparse
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from torch import Tensor
 import fused_norm
 from fused_norm import reference
 from fused_norm.benchmarks import harness
-from fused_norm.benchmarks.jobs import parse_shape
+from fused_norm.benchmarks.jobs import MISSING_PEERS, optional, parse_shape
 from fused_norm.timing import replay_time, wall_time
 
 EPS = 1e-6
@@ -40,6 +40,26 @@ def fused_block(
     return total, fused_norm.linear(normalized, (gate, up), activation="silu", gated=True)
 
 
+def quack_block(inputs: tuple[Tensor, ...]) -> Contenders:
+    """Where it is installed and runs. It takes the gate's and the other rows in turn."""
+    x, skip, out, norm, gate, up = inputs
+    if not x.is_cuda or not (quack := optional("quack.gemm_interface")):
+        return {}
+    both = torch.stack([gate, up], 1).flatten(0, 1)
+
+    def block() -> Any:
+        total = torch.empty_like(skip)
+        weighted, rstd = quack.gemm_rms(x, out.T, skip, norm, premult_out=total, eps=EPS)
+        return total, quack.gemm_norm_act(weighted, both.T, rstd, activation="swiglu")[1]
+
+    try:
+        block()
+    except Exception as error:  # it has no error type of its own
+        MISSING_PEERS["quack"] = str(error)
+        return {}
+    return {"QuACK": block}
+
+
 def make_block(rows: int, hidden: int, inner: int, device: torch.device) -> tuple[Tensor, ...]:
     new = partial(torch.randn, dtype=torch.bfloat16, device=device)
     out, gate, up = (new(size, hidden) / hidden**0.5 for size in (hidden, inner, inner))
@@ -62,7 +82,7 @@ def block_contenders(inputs: tuple[Tensor, ...], compiles: bool) -> Contenders:
     }
     if compiles:
         contenders["compile"] = partial(harness.compiled(stock_block), *inputs)
-    return contenders
+    return contenders | quack_block(inputs)
 
 
 def median_times(contenders: Contenders, device: torch.device, turns: int = 9) -> dict[str, float]:
@@ -94,6 +114,8 @@ def main() -> None:
         inputs = make_block(rows, hidden, inner, given.device)
         times = median_times(block_contenders(inputs, given.compile_peer), given.device)
         print(f"{rows}x{hidden}x{inner}:", *(f" {name} {time:.1f}" for name, time in times.items()))
+    for peer, reason in MISSING_PEERS.items():
+        print(f"{peer} was not run: {reason}")
 
 
 if __name__ == "__main__":

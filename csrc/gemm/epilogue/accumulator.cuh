@@ -6,6 +6,18 @@
 
 namespace fused_norm::cuda {
 
+// Registers have no run-time index. This branches to call use(index) with a constant below kCount.
+template <int kCount, int kFirst = 0, class Use>
+FN_KERNEL void with_constant(int index, Use use) {
+  if constexpr (kCount == 1) {
+    use(kFirst);
+  } else if (index < kFirst + kCount / 2) {
+    with_constant<kCount / 2, kFirst>(index, use);
+  } else {
+    with_constant<kCount - kCount / 2, kFirst + kCount / 2>(index, use);
+  }
+}
+
 // A warp has 16 rows of the tile. Each of its threads holds two of them, 8 apart, and of every 8
 // columns the pair that its place among four neighbouring lanes gives it.
 template <int kTile>

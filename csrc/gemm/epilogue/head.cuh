@@ -38,24 +38,30 @@ class HeadOperands {
   bool k_major_;
 };
 
-class HeadEpilogue : public EpilogueDefaults {
- public:
+template <int kColumns>
+struct HeadTraits : EpilogueDefaults {
   using Arguments = HeadArguments;
   using Operands = HeadOperands;
-  static constexpr int kTile = kSliceTile;
+  static constexpr int kTile = kColumns;
   static constexpr bool kPersistent = true;
   static constexpr int kRegisters = 232;
 
-  FN_KERNEL HeadEpilogue(const Arguments& arguments, std::byte*, int warp)
+  static FN_KERNEL const TileScheduler& scheduler(const Arguments& arguments) {
+    return arguments.head.live == nullptr ? arguments.scheduler : arguments.head.live->scheduler;
+  }
+};
+
+template <int kColumns>
+class HeadEpilogue : public HeadTraits<kColumns> {
+ public:
+  static constexpr int kTile = kColumns;
+
+  FN_KERNEL HeadEpilogue(const HeadArguments& arguments, std::byte*, int warp)
       : gemm_(arguments.gemm),
         head_(arguments.head),
         logits_(arguments),
         warp_(warp),
         rows_(count_rows(head_)) {}
-
-  static FN_KERNEL const TileScheduler& scheduler(const Arguments& arguments) {
-    return arguments.head.live == nullptr ? arguments.scheduler : arguments.head.live->scheduler;
-  }
 
   FN_KERNEL void begin(const Task& task) {
     logits_.place(task, warp_);
@@ -76,6 +82,9 @@ class HeadEpilogue : public EpilogueDefaults {
       multiply_as<false>(mainloop);
     }
   }
+
+  template <class>
+  friend class HeadPingPong;
 
  protected:
   using Part = Logits<kTile, Extras::kNone>;
@@ -150,6 +159,48 @@ class HeadEpilogue : public EpilogueDefaults {
 
   int warp_;
   int rows_;
+};
+
+// A warpgroup alone takes all of a task's rows, with an Epilogue for each 64 of them.
+template <class Epilogue>
+class HeadPingPong : public HeadTraits<kLongSide> {
+ public:
+  static constexpr bool kPingPong = true;
+
+  FN_KERNEL HeadPingPong(const Arguments& arguments, std::byte* shared, int warp)
+      : upper_(arguments, shared, warp % kGroupWarps),
+        lower_(arguments, shared, warp % kGroupWarps + kGroupWarps) {}
+
+  FN_KERNEL void begin(const Task& task) {
+    upper_.begin(task);
+    lower_.begin(task);
+  }
+
+  template <class Ring, class Issued>
+  FN_KERNEL void multiply(Ring& mainloop, Issued issued) {
+    HeadEpilogue<kTile>& upper = upper_;
+    HeadEpilogue<kTile>& lower = lower_;
+    const auto multiply_as = [&](auto bfloat16) {
+      mainloop.template multiply_alone<bfloat16()>(upper.logits_.values, lower.logits_.values,
+                                                   upper.gemm_.k_major(Gemm::kB), issued);
+    };
+    upper.is_bfloat16() ? multiply_as(std::true_type{}) : multiply_as(std::false_type{});
+  }
+
+  template <class Ring>
+  FN_KERNEL void take_tile(Ring& mainloop, int tile_first, int pass) {
+    upper_.take_tile(mainloop, tile_first, pass);
+    lower_.take_tile(mainloop, tile_first, pass);
+  }
+
+  FN_KERNEL void end_pass(const Task& task, int pass) const {
+    upper_.end_pass(task, pass);
+    lower_.end_pass(task, pass);
+  }
+
+ private:
+  Epilogue upper_;
+  Epilogue lower_;
 };
 
 }  // namespace fused_norm::cuda

@@ -16,7 +16,7 @@ FN_KERNEL float uniform_at(uint64_t seed, uint32_t counter) {
   return __ull2float_rz(z ^ z >> 31) * 0x1p-64F;
 }
 
-class Draw : public HeadEpilogue {
+class Draw : public HeadEpilogue<kSliceTile> {
  public:
   using HeadEpilogue::HeadEpilogue;
 

@@ -6,27 +6,36 @@
 
 namespace fused_norm::cuda {
 
-class Score : public HeadEpilogue {
+template <int kColumns>
+class Score : public HeadEpilogue<kColumns> {
+  using Base = HeadEpilogue<kColumns>;
+  using Base::head_;
+  using Base::logits_;
+  using Base::rates;
+  using Base::tokens_;
+  using Base::totals_;
+  using typename Base::Part;
+
  public:
-  using HeadEpilogue::HeadEpilogue;
+  using Base::Base;
 
   FN_KERNEL void begin(const Task& task) {
-    HeadEpilogue::begin(task);
+    Base::begin(task);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const int64_t target = tokens_[h] >= 0 ? head_.targets[tokens_[h]] : -1;
-      targets_[h] = target >= 0 && target < gemm_.n ? static_cast<int>(target) : -1;
+      targets_[h] = target >= 0 && target < this->gemm_.n ? static_cast<int>(target) : -1;
       weighted_[h] = target_logits_[h] = 0;
     }
   }
 
   template <class Ring>
   FN_KERNEL void take_tile(Ring&, int tile_first, int) {
-    if (!exists()) return;
-    make(tile_first);
+    if (!this->exists()) return;
+    this->make(tile_first);
     const int first = Part::first_column(tile_first);
     const int columns[2] = {targets_[0] - first, targets_[1] - first};
-    if (min(static_cast<uint32_t>(columns[0]), static_cast<uint32_t>(columns[1])) < kTile) {
+    if (min(static_cast<uint32_t>(columns[0]), static_cast<uint32_t>(columns[1])) < kColumns) {
       logits_.each([&](float& x, int e) {
         const int h = Part::half(e);
         if (columns[h] == Part::column(e)) target_logits_[h] = x;
@@ -47,8 +56,8 @@ class Score : public HeadEpilogue {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const Partial partial =
-          merge_partials<4>({totals(h), weighted_[h], target_logits_[h] * units_[h]});
-      if (leads(h)) partials[tokens_[h]] = partial;
+          merge_partials<4>({this->totals(h), weighted_[h], target_logits_[h] * this->units_[h]});
+      if (this->leads(h)) partials[tokens_[h]] = partial;
     }
   }
 

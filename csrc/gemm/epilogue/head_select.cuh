@@ -8,7 +8,7 @@
 
 namespace fused_norm::cuda {
 
-class Select : public HeadEpilogue {
+class Select : public HeadEpilogue<kSliceTile> {
  public:
   using HeadEpilogue::HeadEpilogue;
 
@@ -67,7 +67,7 @@ class Select : public HeadEpilogue {
     for (uint32_t left = __reduce_or_sync(kAllLanes, parts); left != 0; left &= left - 1) {
       const int part = __ffs(left) - 1;
       float x[kPerPart];
-      copy_part<0, 2 * kBoxes>(part, x);
+      copy_part(part, x);
       List list = part % 2 == 0 ? lists_[0] : lists_[1];
       append(list, x, Part::first_column(tile_first) + part / 2 * kBox, parts >> part & 1);
       if (part % 2 == 0) lists_[0] = list;
@@ -97,19 +97,13 @@ class Select : public HeadEpilogue {
     return head_.lists + int64_t{place} * Head::kListLength;
   }
 
-  // Registers have no index at run time, and `append` is too long to repeat for each part.
-  template <int kFirst, int kCount>
+  // `append` is too long to repeat for each part.
   FN_KERNEL void copy_part(int part, float (&x)[kPerPart]) const {
-    if constexpr (kCount == 1) {
-      const float* box = logits_.values + kFirst / 2 * Part::kPerBox + kFirst % 2 * 2;
+    with_constant<2 * kBoxes>(part, [&](int index) {
+      const float* box = logits_.values + index / 2 * Part::kPerBox + index % 2 * 2;
 #pragma unroll
-      for (int i = 0; i < kPerPart; ++i)
-        asm volatile("mov.f32 %0, %1;" : "=f"(x[i]) : "f"(box[i / 2 * 4 + i % 2]));
-    } else if (part < kFirst + kCount / 2) {
-      copy_part<kFirst, kCount / 2>(part, x);
-    } else {
-      copy_part<kFirst + kCount / 2, kCount / 2>(part, x);
-    }
+      for (int i = 0; i < kPerPart; ++i) ptx::move(x[i], box[i / 2 * 4 + i % 2]);
+    });
   }
 
   // Boxes come in the order of their columns, so what ties with a list's k-th best has lost.

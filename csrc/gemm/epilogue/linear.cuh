@@ -58,11 +58,26 @@ class BoxVector {
 
   // The thread's two elements of the i-th 8 columns.
   FN_KERNEL Tile<float, 2> operator[](int i) const {
-    const uint32_t pair = __shfl_sync(kAllLanes, pair_, 4 * i + threadIdx.x % 4);
+    const uint32_t pair = of_quad(pair_, i);
     return Tile<float, 2>::generate([&](int j) { return Packing<T>::unpack(pair, j); });
   }
 
+  // The same plus `offset`, in fewer instructions if all eight are wanted at once.
+  FN_KERNEL Tile<float, 2> at(int i, float offset = -0.0F) const {
+    return Tile<float, 2>::generate([&](int j) {
+      return __uint_as_float(of_quad(__float_as_uint(Packing<T>::unpack(pair_, j) + offset), i));
+    });
+  }
+
  private:
+  // Lane 4 * i + lane % 4's word. The segment mask keeps the two low bits, which spares a register.
+  static FN_KERNEL uint32_t of_quad(uint32_t word, int i) {
+    asm volatile("shfl.sync.idx.b32 %0, %1, %2, 0x31f, 0xffffffff;"
+                 : "=r"(word)
+                 : "r"(word), "r"(4 * i));
+    return word;
+  }
+
   uint32_t pair_ = 0;
 };
 
@@ -78,6 +93,7 @@ class LinearEpilogue : public EpilogueDefaults {
   static constexpr int kTile = kColumns;
   static constexpr bool kOneTile = true;
   static constexpr int kRegisters = 232;
+  static constexpr bool kEarlyBias = true;  // or take_tile requests it
 
   FN_KERNEL LinearEpilogue(const Arguments& arguments, std::byte* shared, int warp)
       : arguments_(arguments),
@@ -98,7 +114,7 @@ class LinearEpilogue : public EpilogueDefaults {
         max(static_cast<uint32_t>(arguments_.gemm.k) / (kBox * (Self::kSteps + 1)), 1U);
     int next = warp_ / 4 * (period / 2);
     const auto meanwhile = [&](int k_box) {
-      if (k_box == 0 && arguments_.gemm.has_bias) request_bias();
+      if (Self::kEarlyBias && k_box == 0 && arguments_.gemm.has_bias) request_bias();
       if (k_box < next || step_ == Self::kSteps) return;
       next += period;
       static_cast<Self*>(this)->step();
@@ -160,6 +176,7 @@ class LinearEpilogue : public EpilogueDefaults {
   int held_row_ = 0;
   int held_column_ = 0;
   int step_;
+  BoxVector<T> biases_[kBoxes];
 
  private:
   FN_KERNEL void finish_steps() {
@@ -175,8 +192,6 @@ class LinearEpilogue : public EpilogueDefaults {
       biases_[box] = {linear.layer[index].bias, linear.layer[index].n, column};
     }
   }
-
-  BoxVector<T> biases_[kBoxes];
 };
 
 }  // namespace fused_norm::cuda

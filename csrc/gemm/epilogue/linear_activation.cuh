@@ -44,7 +44,7 @@ class LinearActivation : public LinearEpilogue<LinearActivation<kColumns, T>, kC
  private:
   // The even or the odd boxes. Gating the held tile would save up to 4%, but round twice more.
   FN_KERNEL void activate(int parity) {
-    visit_activation(arguments_.gemm.activation, [&](auto function) {
+    visit_activation<Base::kBFloat16>(arguments_.gemm.activation, [&](auto function) {
       tile_.each([&](float& x, int e) {
         if (e / Part::kPerBox % 2 == parity) x = function(x);
       });

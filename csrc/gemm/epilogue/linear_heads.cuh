@@ -132,7 +132,7 @@ class LinearHeads : public LinearEpilogue<LinearHeads<kColumns, T>, kColumns, T>
     }
 #pragma unroll
     for (int i = 0; i < kCount / 4; ++i) {
-      const auto weight = weights[i / 8][i % 8] + Tile<float, 2>(heads.weight_offset);
+      const auto weight = weights[i / 8].at(i % 8, heads.weight_offset);
 #pragma unroll
       for (int j = 0; j < 4; ++j) x[4 * i + j] = x[4 * i + j] * rstd[j / 2] * weight.at[j % 2];
     }

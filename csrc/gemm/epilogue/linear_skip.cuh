@@ -5,14 +5,12 @@
 
 namespace fused_norm::cuda {
 
-template <int kColumns, class T>
-class LinearSkip : public LinearEpilogue<LinearSkip<kColumns, T>, kColumns, T> {
-  using Base = LinearEpilogue<LinearSkip, kColumns, T>;
-  using Base::tile_;
-  using typename Base::Part;
+template <class Self, int kColumns, class T>
+class SkipEpilogue : public LinearEpilogue<Self, kColumns, T> {
+  using Base = LinearEpilogue<Self, kColumns, T>;
 
  public:
-  static constexpr int kSteps = Base::kBoxes;
+  static constexpr bool kEarlyBias = false;  // it arrives while the skip is added
   using Base::Base;
 
   // The skip follows a tile's operands through the ring, two boxes for each warpgroup to a stage.
@@ -33,7 +31,10 @@ class LinearSkip : public LinearEpilogue<LinearSkip<kColumns, T>, kColumns, T> {
 
   template <class Ring>
   FN_KERNEL void take_tile(Ring& mainloop, int tile_first, int) {
-    this->add_bias();
+    const Linear::Layer& layer = this->arguments_.gemm.layer[0];
+#pragma unroll
+    for (int box = 0; box < Base::kBoxes; ++box)
+      this->biases_[box] = {layer.bias, layer.n, tile_first + box * kBox};
 #pragma unroll
     for (int box = 0; box < Base::kBoxes; box += 2) {
       mainloop.consume([&](const std::byte* stage) {
@@ -41,12 +42,19 @@ class LinearSkip : public LinearEpilogue<LinearSkip<kColumns, T>, kColumns, T> {
         add_skip(box + 1, stage + 2 * kBoxBytes);
       });
     }
+    this->add_bias();
     this->hold_tile(tile_first);
   }
 
-  FN_KERNEL void step() {
-    const int box = this->step_++;
-    this->write([&](int i) { return this->held_pair(box, i); }, 0, this->held_column_ + box * kBox);
+ protected:
+  using Base::tile_;
+  using typename Base::Part;
+
+  FN_KERNEL void write_sum(int box) {
+    with_constant<Base::kBoxes>(box, [&](int index) {
+      this->write([&](int i) { return this->held_[index * Base::kPairs + i]; }, 0,
+                  this->held_column_ + box * kBox);
+    });
   }
 
  private:
@@ -63,6 +71,14 @@ class LinearSkip : public LinearEpilogue<LinearSkip<kColumns, T>, kColumns, T> {
         tile_.values[box * Part::kPerBox + 8 * i + j] += Packing<T>::unpack(words[j / 2], j % 2);
     }
   }
+};
+
+template <int kColumns, class T>
+struct LinearSkip : SkipEpilogue<LinearSkip<kColumns, T>, kColumns, T> {
+  static constexpr int kSteps = kColumns / kBox;
+  using SkipEpilogue<LinearSkip, kColumns, T>::SkipEpilogue;
+
+  FN_KERNEL void step() { this->write_sum(this->step_++); }
 };
 
 }  // namespace fused_norm::cuda

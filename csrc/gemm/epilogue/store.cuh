@@ -50,6 +50,9 @@ class EpilogueStore {
     }
   }
 
+  // They are free for other uses between close() and the next write.
+  FN_KERNEL std::byte* buffers() const { return buffers_; }
+
   // Shared memory must outlive the copies.
   static FN_KERNEL void close() { ptx::wait_for_boxes<0>(); }
 

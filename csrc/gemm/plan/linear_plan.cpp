@@ -1,7 +1,12 @@
 #include "gemm/plan/linear_plan.h"
 
 #include <algorithm>
+#include <array>
+#include <optional>
 #include <stdexcept>
+#include <utility>
+
+#include "gemm/plan/ping_pong.h"
 
 namespace fused_norm {
 namespace {
@@ -13,6 +18,7 @@ constexpr int64_t kMaxExtent = int64_t{1} << 30;
 constexpr double kLaunch = 2.2;
 constexpr double kNextLaunch = 1.2;
 constexpr double kNextGemm = 3;
+constexpr double kLastNorm = 4;                    // of a block's last tile, which no WGMMAs hide
 constexpr double kFlopsPerMultiprocessor = 5.7e6;  // cuBLAS's
 
 double transfer_time(int64_t elements, const DeviceFacts& device) {
@@ -32,19 +38,34 @@ double pass_time(const LinearProblem& p, int elements, const DeviceFacts& device
   return transfer_time(results * elements, device) * (results < kCachedElements ? 0.6 : 1);
 }
 
-double fused_time(const LinearProblem& p, const GemmPlan& plan, const DeviceFacts& device) {
-  const int64_t tasks = ceil_div(p.m, kRows) * plan.slices;
+// Of a task's WGMMAs, for each box of k.
+double stage_time(const GemmPlan& plan, bool fills_card) {
+  if (is_ping_pong(plan)) return 0.53;
+  if (plan.tile == 256) return 0.7;
   // A narrow tile reads as much of `a` for half the work, which shows most on a full card.
-  const double narrow = tasks > device.multiprocessors ? 0.45 : 0.42;
-  const double per_box = plan.tile == 256 ? 0.7 : narrow;
-  const bool takes_heads = p.epilogue_takes_heads(plan);
-  // What the next tile's multiplications do not hide.
-  const double epilogue = plan.tile * (takes_heads || (p.activates && !p.gated) ? 0.011 : 0.003);
-  const double per_task = (per_box * static_cast<double>(ceil_div(p.k, kBox))) + epilogue;
-  const auto waves = static_cast<double>(ceil_div(tasks, device.multiprocessors));
-  const bool passes = p.normalizes || (p.has_heads && !takes_heads);
-  return kLaunch + std::max(waves * per_task, 1.15 * gemm_transfer_time(p, device)) +
-         (passes ? kNextLaunch + pass_time(p, 2, device) : 0);
+  return fills_card ? 0.45 : 0.42;
+}
+
+// For each column of a tile, what the next tile's WGMMAs would not hide.
+double epilogue_time(const LinearProblem& p, const LinearPlan& plan) {
+  if (plan.finishes_heads || plan.normalizes || (p.activates && !p.gated)) return 0.011;
+  return p.activates ? 0.006 : 0.003;
+}
+
+double fused_time(const LinearProblem& p, const LinearPlan& plan, const DeviceFacts& device) {
+  const int64_t tasks = int64_t{plan.row_blocks(static_cast<int>(p.m))} * plan.slices;
+  const int together = plan.normalizes ? plan.band * plan.slices : 1;
+  const auto waves =
+      static_cast<double>(ceil_div(tasks, device.multiprocessors / together * together));
+  const double mainloop =
+      stage_time(plan, tasks > device.multiprocessors) * static_cast<double>(ceil_div(p.k, kBox));
+  const double epilogue = plan.tile * epilogue_time(p, plan);
+  // In ping-pong only the last epilogue shows, but it has more rows and half the warps.
+  const double all_tasks =
+      is_ping_pong(plan) ? (waves * mainloop) + (2.5 * epilogue) : waves * (mainloop + epilogue);
+  const bool passes = (p.has_norm && !plan.normalizes) || (p.has_heads && !plan.finishes_heads);
+  return kLaunch + std::max(all_tasks, 1.15 * gemm_transfer_time(p, device)) +
+         (plan.normalizes ? kLastNorm : 0) + (passes ? kNextLaunch + pass_time(p, 2, device) : 0);
 }
 
 // Elementwise kernels, and the elements that they move for each of the result's.
@@ -54,7 +75,7 @@ struct Passes {
 };
 
 Passes passes_of(const LinearProblem& p) {
-  if (p.normalizes) return {1, 4};
+  if (p.has_norm) return {1, 4};
   if (p.has_heads) return {1, 2};
   if (p.adds) return p.compiled ? Passes{0, 2} : Passes{1, 3};  // compiled, the next norm adds
   if (p.gated) return p.compiled || !p.activates ? Passes{1, 3} : Passes{2, 5};
@@ -71,31 +92,62 @@ double library_time(const LinearProblem& p, const DeviceFacts& device) {
          pass_time(p, passes.elements, device);
 }
 
-GemmPlan fused_plan(const LinearProblem& problem, int tile, const DeviceFacts& device,
-                    const GemmRequest& request) {
-  GemmPlan plan;
-  plan.kind = request.kind.value_or(GemmKind::kLinear);
-  plan.tile = tile;
+struct Shape {
+  int rows;
+  int tile;
+  int stages;  // all that fit
+};
+constexpr std::array kShapes{Shape{kRows, 256, 4}, Shape{kRows, 128, 6},
+                             Shape{kLongSide, kShortSide, kPingPongStages}};
+
+// None if the request rules the shape out, or its kernel has no epilogue for the problem.
+std::optional<LinearPlan> fused_plan(const LinearProblem& problem, const Shape& shape,
+                                     const DeviceFacts& device, const GemmRequest& request) {
+  LinearPlan plan;
+  plan.kind = GemmKind::kLinear;
+  plan.tile = shape.tile;
+  plan.groups = shape.rows / kBox;
+  plan.stages = shape.stages;
+  plan.buffers = is_ping_pong(plan) ? 1 : kMaxBuffers;
+  plan.slices = static_cast<int>(ceil_div(problem.n, plan.tile));
   // Multicast is not worth an idle block for each slice, which an odd count of few rows leaves.
-  const int64_t row_blocks = ceil_div(problem.m, kRows);
-  const bool pairs = device.max_cluster > 1 && (row_blocks % 2 == 0 || row_blocks > 32);
+  const int64_t row_blocks = ceil_div(problem.m, plan.rows());
+  const bool pairs = device.max_cluster > 1 &&
+                     (row_blocks % 2 == 0 || row_blocks > (is_ping_pong(plan) ? 48 : 32));
   plan.m_blocks = request.m_blocks.value_or(pairs ? 2 : 1);
   // The blocks that run together then cover about as many rows as columns, and read the least.
-  plan.band = ceil_div(request.band.value_or(16), 2) * 2;
-  plan.buffers = kMaxBuffers;
-  plan.stages = tile == 256 ? 4 : 6;  // all that fit
-  if (plan.kind != GemmKind::kLinear || (tile != 128 && tile != 256) || plan.band < 1 ||
-      plan.m_blocks < 1 || plan.m_blocks > std::min(2, device.max_cluster)) {
-    throw std::invalid_argument("no kernel runs " + to_string(plan));
+  plan.band = ceil_div(request.band.value_or(is_ping_pong(plan) ? 8 : 16), 2) * 2;
+  plan.finishes_heads = problem.head_size > 0 && problem.head_size <= plan.tile;
+  if (request.kind.value_or(plan.kind) != plan.kind || plan.band < 1 || plan.m_blocks < 1 ||
+      plan.m_blocks > std::min(2, device.max_cluster)) {
+    throw std::invalid_argument("no kernel runs this problem as requested");
   }
-  plan.slices = static_cast<int>(ceil_div(problem.n, tile));
+  const bool wanted = request.tile.value_or(plan.tile) == plan.tile &&
+                      request.groups.value_or(plan.groups) == plan.groups;
+  if (!wanted || (is_ping_pong(plan) && (problem.adds || plan.finishes_heads))) return {};
+  return plan;
+}
+
+// For a norm in the epilogue, the blocks that have a row's slices run together. Launches on other
+// streams may each hold part of such a team, and those parts must never fill the card.
+std::optional<LinearPlan> with_norm(LinearPlan plan, const DeviceFacts& device) {
+  constexpr int kLeastTeams = 4;
+  // A warp's buffers hold the sums of all slices.
+  constexpr int kSlotBytes = 16;
+  constexpr int kMostSlices = kMaxBuffers * kStagingBytes / (kWarpRows * kSlotBytes);
+  if (plan.slices > kMostSlices ||
+      plan.slices * plan.m_blocks > device.multiprocessors / kLeastTeams) {
+    return {};
+  }
+  plan.band = plan.m_blocks;
+  plan.normalizes = true;
   return plan;
 }
 
 }  // namespace
 
-GemmPlan plan_linear(const LinearProblem& problem, const DeviceFacts& device,
-                     const GemmRequest& request) {
+LinearPlan plan_linear(const LinearProblem& problem, const DeviceFacts& device,
+                       const GemmRequest& request) {
   // Coordinates and task numbers are 32 bits wide.
   const bool fusable = problem.fusable &&
                        std::max({problem.m, problem.n, problem.k}) <= kMaxExtent &&
@@ -104,12 +156,22 @@ GemmPlan plan_linear(const LinearProblem& problem, const DeviceFacts& device,
     throw std::invalid_argument("no kernel runs this problem without a workspace");
   if (!fusable || request.kind == GemmKind::kWorkspace) return {};
 
-  const auto time = [&](const GemmPlan& plan) { return fused_time(problem, plan, device); };
-  const GemmPlan plan =
-      std::ranges::min({fused_plan(problem, request.tile.value_or(256), device, request),
-                        fused_plan(problem, request.tile.value_or(128), device, request)},
-                       {}, time);
-  return request.kind || time(plan) <= library_time(problem, device) ? plan : GemmPlan{};
+  // A test that asks for our kernel gets the norm there too.
+  const auto rank = [&](const LinearPlan& plan) {
+    return std::pair(request.kind && !plan.normalizes, fused_time(problem, plan, device));
+  };
+  std::optional<LinearPlan> best;
+  const auto consider = [&](const std::optional<LinearPlan>& plan) {
+    if (plan && (!best || rank(*plan) < rank(*best))) best = plan;
+  };
+  for (const Shape& shape : kShapes) {
+    const std::optional<LinearPlan> plan = fused_plan(problem, shape, device, request);
+    consider(plan);
+    if (plan && problem.plain_norm) consider(with_norm(*plan, device));
+  }
+  if (!best) throw std::invalid_argument("no kernel runs this problem as requested");
+  const bool wins = request.kind || rank(*best).second <= library_time(problem, device);
+  return wins ? *best : LinearPlan{};
 }
 
 }  // namespace fused_norm

@@ -16,20 +16,23 @@ struct LinearProblem {
   bool activates = false;
   bool gated = false;
   bool adds = false;
-  bool normalizes = false;  // the sum, in a pass of its own
+  bool has_norm = false;    // of the sum
+  bool plain_norm = false;  // whether the epilogue can read that norm's parameters
   bool has_heads = false;   // with QK-norm or RoPE
   int head_size = 0;        // if the epilogue can do those, in a tile that is at least as wide
   // Whether the alternative is compiled code, which merges elementwise steps, and not eager code.
   bool compiled = false;
+};
 
-  bool epilogue_takes_heads(const GemmPlan& plan) const {
-    return plan.kind == GemmKind::kLinear && head_size > 0 && head_size <= plan.tile;
-  }
+// What the epilogue leaves undone takes a pass of its own.
+struct LinearPlan : GemmPlan {
+  bool finishes_heads = false;
+  bool normalizes = false;
 };
 
 // GemmKind::kLinear, or kWorkspace for the library's GEMM followed by separate passes. Throws
 // std::invalid_argument if no kernel can run the problem as requested.
-GemmPlan plan_linear(const LinearProblem& problem, const DeviceFacts& device,
-                     const GemmRequest& request);
+LinearPlan plan_linear(const LinearProblem& problem, const DeviceFacts& device,
+                       const GemmRequest& request);
 
 }  // namespace fused_norm

@@ -18,9 +18,16 @@ template <Goal kGoal>
 __global__ void FN_BOUNDS(3 * kGroupThreads)
     head_kernel(const __grid_constant__ HeadArguments arguments) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  if constexpr (kGoal == Goal::kScore) run_gemm<Score>(arguments);
+  if constexpr (kGoal == Goal::kScore) run_gemm<Score<kSliceTile>>(arguments);
   if constexpr (kGoal == Goal::kDraw) run_gemm<Draw>(arguments);
   if constexpr (kGoal == Goal::kSelect) run_gemm<Select>(arguments);
+#endif
+}
+
+__global__ void FN_BOUNDS(3 * kGroupThreads)
+    score_ping_pong_kernel(const __grid_constant__ HeadArguments arguments) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  run_gemm<HeadPingPong<Score<kLongSide>>>(arguments);
 #endif
 }
 
@@ -140,6 +147,7 @@ const void* address(Kernel* kernel) {
 HeadKernels head_kernels() {
   return {{address(&head_kernel<Goal::kScore>), address(&head_kernel<Goal::kDraw>),
            address(&head_kernel<Goal::kSelect>)},
+          address(&score_ping_pong_kernel),
           address(&gather_tokens_kernel),
           address(&clear_bounds_kernel),
           address(&merge_partials_kernel),

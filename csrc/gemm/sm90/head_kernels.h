@@ -21,6 +21,7 @@ struct PartialsMerge {
 // All but merge_partials need sm_90a.
 struct HeadKernels {
   std::array<const void*, 3> gemms;  // by goal; they take HeadArguments
+  const void* score_ping_pong;       // and so does this
   const void* gather_tokens;         // takes a TokenGather, and a warp for each token
   const void* clear_bounds;          // takes a Head, and a thread for each bound
   const void* merge_partials;        // takes a PartialsMerge, and a warp for each token

@@ -7,6 +7,10 @@
 
 namespace fused_norm::cuda {
 
+// Named barriers, one for each warpgroup: for its turn at the tensor cores, and for its epilogue.
+inline constexpr int kTurnBarriers = 1;
+inline constexpr int kEpilogueBarriers = 3;
+
 // What an epilogue has unless it says otherwise. It adds `Arguments`, `Operands` (see Mainloop),
 // kTile, a constructor (arguments, shared, warp), and begin(task), multiply(mainloop) and
 // take_tile(mainloop, first_column, pass).
@@ -18,6 +22,9 @@ struct EpilogueDefaults {
   static constexpr bool kPersistent = false;  // though a task is more; a block may then have none
   // If not 0, the producer is a whole warpgroup and leaves each consumer thread so many registers.
   static constexpr int kRegisters = 0;
+  // Whether two warpgroups take a block's tasks in turn, so that one's epilogue runs under the
+  // other's WGMMAs. Then multiply also takes what to call under its last ones.
+  static constexpr bool kPingPong = false;
 
   template <class Arguments>
   static FN_KERNEL const TileScheduler& scheduler(const Arguments& arguments) {
@@ -94,21 +101,88 @@ FN_KERNEL void run_consumer(const typename Epilogue::Arguments& arguments, Ring&
   epilogue.close();
 }
 
+// With kPingPong, a block runs its tasks two at a time, and their tiles alternate. So that both
+// have as many, the last slice is filled up with tiles outside the matrix.
+template <class Epilogue, class Ring>
+FN_KERNEL void produce_in_turns(const typename Epilogue::Arguments& arguments, Ring& mainloop) {
+  const TileScheduler& scheduler = Epilogue::scheduler(arguments);
+  const uint32_t tasks = scheduler.tasks();
+  const int columns = scheduler.columns();
+#pragma unroll 1
+  for (uint32_t index = blockIdx.x; index < tasks; index += 2 * gridDim.x) {
+    const int groups = index + gridDim.x < tasks ? 2 : 1;
+    const Task first = scheduler.task(index);
+    const Task second = scheduler.task(index + (groups - 1) * gridDim.x);
+    const typename Epilogue::Operands operands(arguments, first);  // the same for both
+#pragma unroll 1
+    for (int column = 0; column < columns; column += Epilogue::kTile) {
+#pragma unroll 1
+      for (int group = 0; group < groups; ++group) {
+        mainloop.load_tile(operands, group == 0 ? first.first_row : second.first_row,
+                           (group == 0 ? first.first_column : second.first_column) + column);
+      }
+    }
+  }
+}
+
+template <class Epilogue, class Ring>
+FN_KERNEL void consume_in_turns(const typename Epilogue::Arguments& arguments, Ring& mainloop,
+                                std::byte* shared) {
+  Epilogue epilogue(arguments, shared, mainloop.warp());
+  const TileScheduler& scheduler = Epilogue::scheduler(arguments);
+  const int group = mainloop.warp() / kGroupWarps;
+  const uint32_t tasks = scheduler.tasks();
+#pragma unroll 1
+  for (uint32_t index = blockIdx.x + group * gridDim.x; index < tasks; index += 2 * gridDim.x) {
+    const Task task = scheduler.task(index);
+    epilogue.begin(task);
+    const bool has_next = index + gridDim.x < tasks;
+    const bool alternates = group == 1 || has_next;
+    int column = 0;
+    bool last;
+#pragma unroll 1
+    do {
+      last = Epilogue::kOneTile || column + Epilogue::kTile == scheduler.columns();
+      if (column == 0 ? index >= gridDim.x : alternates) {
+        mainloop.skip_tile();
+        ptx::barrier_sync(kTurnBarriers + group, 2 * kGroupThreads);
+      }
+      epilogue.multiply(mainloop, [&] {
+        if (last ? has_next : alternates)
+          ptx::barrier_arrive(kTurnBarriers + 1 - group, 2 * kGroupThreads);
+      });
+      if (last && index + 2 * gridDim.x >= tasks) ptx::let_next_kernel_start();
+      epilogue.take_tile(mainloop, task.first_column + column, 0);
+      column += Epilogue::kTile;
+    } while (!last);
+    epilogue.end_pass(task, 0);
+  }
+  epilogue.close();
+}
+
 template <class Epilogue>
 FN_KERNEL void run_gemm(const typename Epilogue::Arguments& arguments) {
   extern __shared__ __align__(1024) std::byte shared[];
-  using Ring = Mainloop<Epilogue::kTile, Epilogue::kResident>;
+  using Ring = Mainloop<Epilogue::kTile, Epilogue::kResident, Epilogue::kPingPong>;
   if (Ring::is_producer()) Epilogue::Operands::prefetch_maps(arguments);
   Epilogue::initialize(arguments, shared);
   Ring mainloop(arguments.plan, arguments.gemm.k, shared);
   if (mainloop.is_consumer()) {
     if constexpr (Epilogue::kRegisters > 0) ptx::take_registers<Epilogue::kRegisters>();
-    run_consumer<Epilogue>(arguments, mainloop, shared);
+    if constexpr (Epilogue::kPingPong) {
+      consume_in_turns<Epilogue>(arguments, mainloop, shared);
+    } else {
+      run_consumer<Epilogue>(arguments, mainloop, shared);
+    }
   } else {
     // Two consumer warpgroups and this one share three times the 168 that each starts with.
     if constexpr (Epilogue::kRegisters > 0)
       ptx::give_up_registers<504 - 2 * Epilogue::kRegisters>();
-    if (Ring::is_producer()) run_producer<Epilogue>(arguments, mainloop);
+    if constexpr (Epilogue::kPingPong && !Epilogue::kOneTile) {
+      if (Ring::is_producer()) produce_in_turns<Epilogue>(arguments, mainloop);
+    } else {
+      if (Ring::is_producer()) run_producer<Epilogue>(arguments, mainloop);
+    }
   }
   mainloop.settle();
 }

@@ -27,6 +27,7 @@ struct LinearArguments {
   GemmPlan plan;
   TileScheduler scheduler;
   Linear gemm;
+  SumNorm norm;          // if it has a result, which is results[1]
   AttentionHeads heads;  // if they have a size
 };
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "cuda/launch.h"
+#include "gemm/plan/ping_pong.h"
 #include "gemm/sm90/head_kernels.h"
 
 namespace fused_norm::cuda {
@@ -79,20 +80,24 @@ uint32_t resident_blocks(const void* kernel, const LaunchShape& shape, const Str
   return std::max(clusters, 1) * shape.cluster.x;
 }
 
-// Where only the device knows the tasks, the launch `fills_card`.
+struct Grid {
+  uint32_t together = 1;    // consecutive tasks that wait for each other
+  bool fills_card = false;  // where only the device knows the tasks
+};
+
 template <class Arguments>
-void launch_tasks(const void* kernel, Arguments& arguments, const Stream& stream,
-                  bool fills_card = false) {
+void launch_tasks(const void* kernel, Arguments& arguments, const Stream& stream, Grid grid = {}) {
   const GemmPlan& plan = arguments.plan;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes));
   const bool lends_registers = plan.kind == GemmKind::kLinear || plan.kind == GemmKind::kReduce;
-  LaunchShape shape{
-      dim3(arguments.scheduler.tasks()),
-      dim3(plan.groups * kGroupThreads + (lends_registers ? kGroupThreads : kWarpSize)),
-      dim3(plan.cluster()), plan.shared_bytes(arguments.gemm.k)};
+  const int consumers = is_ping_pong(plan) ? 2 : plan.groups;
+  LaunchShape shape{dim3(arguments.scheduler.tasks()),
+                    dim3(consumers * kGroupThreads + (lends_registers ? kGroupThreads : kWarpSize)),
+                    dim3(plan.cluster()), plan.shared_bytes(arguments.gemm.k)};
   if (lends_registers || plan.kind == GemmKind::kSinglePass) {
-    const uint32_t resident = resident_blocks(kernel, shape, stream);
-    shape.grid.x = fills_card ? resident : std::min(shape.grid.x, resident);
+    const uint32_t resident =
+        resident_blocks(kernel, shape, stream) / grid.together * grid.together;
+    shape.grid.x = grid.fills_card ? resident : std::min(shape.grid.x, resident);
   }
   void* argument = &arguments;
   launch(kernel, shape, &argument, stream);
@@ -118,12 +123,13 @@ void launch_gemm(const Gemm& gemm, const GemmPlan& plan, const Stream& stream) {
   launch_tasks(softmax_kernel_for(plan, gemm.extras()), arguments, stream);
 }
 
-void launch_linear(const Linear& linear, const AttentionHeads& heads, const GemmPlan& plan,
-                   const Stream& stream) {
+void launch_linear(const Linear& linear, const SumNorm& norm, const AttentionHeads& heads,
+                   const GemmPlan& plan, const Stream& stream) {
   LinearArguments arguments{.input = tensor_map(linear.input, linear.m, linear.k),
                             .plan = plan,
                             .scheduler = TileScheduler(plan, 1, linear.m, linear.columns()),
                             .gemm = linear,
+                            .norm = norm,
                             .heads = heads};
   if (linear.skip.data != nullptr)
     arguments.skip = tensor_map(linear.skip, linear.m, linear.layer[0].n);
@@ -134,7 +140,12 @@ void launch_linear(const Linear& linear, const AttentionHeads& heads, const Gemm
     if (layer.result.data != nullptr)
       arguments.results[i] = tensor_map(layer.result, linear.m, layer.n, true);
   }
-  launch_tasks(linear_kernel_for(arguments), arguments, stream);
+  Grid grid;
+  if (norm.result.data != nullptr) {
+    arguments.results[1] = tensor_map(norm.result, linear.m, linear.layer[0].n, true);
+    grid.together = plan.band * plan.slices;
+  }
+  launch_tasks(linear_kernel_for(arguments), arguments, stream, grid);
 }
 
 void launch_attention_heads(const AttentionHeads& heads, int layers, const Stream& stream) {
@@ -175,8 +186,9 @@ void launch_head(const Gemm& gemm, const Head& head, const GemmPlan& plan, const
                           head};
   if (head.live != nullptr)
     arguments.packed = tensor_map({head.packed, int64_t{2} * gemm.k}, gemm.m, gemm.k);
-  launch_tasks(head_kernels().gemms.at(std::to_underlying(head.goal)), arguments, stream,
-               head.live != nullptr);
+  const void* kernel = is_ping_pong(plan) ? head_kernels().score_ping_pong
+                                          : head_kernels().gemms.at(std::to_underlying(head.goal));
+  launch_tasks(kernel, arguments, stream, {.fills_card = head.live != nullptr});
 }
 
 void launch_merge(const LogProbMerge& merge, const LiveTokens* live, const Stream& stream) {

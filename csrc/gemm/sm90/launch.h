@@ -12,8 +12,8 @@ namespace fused_norm::cuda {
 
 void launch_gemm(const Gemm& gemm, const GemmPlan& plan, const Stream& stream);
 
-void launch_linear(const Linear& linear, const AttentionHeads& heads, const GemmPlan& plan,
-                   const Stream& stream);
+void launch_linear(const Linear& linear, const SumNorm& norm, const AttentionHeads& heads,
+                   const GemmPlan& plan, const Stream& stream);
 
 void launch_attention_heads(const AttentionHeads& heads, int layers, const Stream& stream);
 

@@ -1,17 +1,19 @@
 #include "cuda/tile.cuh"
+#include "gemm/plan/ping_pong.h"
 #include "gemm/sm90/kernels.h"
 #include "gemm/sm90/sm90a.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "gemm/epilogue/linear_activation.cuh"
 #include "gemm/epilogue/linear_heads.cuh"
-#include "gemm/epilogue/linear_skip.cuh"
+#include "gemm/epilogue/linear_ping_pong.cuh"
+#include "gemm/epilogue/linear_skip_norm.cuh"
 #endif
 
 namespace fused_norm::cuda {
 namespace {
 
-enum class Ending : uint8_t { kActivation, kHeads, kSkip };
+enum class Ending : uint8_t { kActivation, kHeads, kSkip, kSkipNorm, kPingPong };
 
 template <int kTile, class T, Ending kEnding>
 __global__ void FN_BOUNDS(3 * kGroupThreads)
@@ -20,6 +22,8 @@ __global__ void FN_BOUNDS(3 * kGroupThreads)
   if constexpr (kEnding == Ending::kActivation) run_gemm<LinearActivation<kTile, T>>(arguments);
   if constexpr (kEnding == Ending::kHeads) run_gemm<LinearHeads<kTile, T>>(arguments);
   if constexpr (kEnding == Ending::kSkip) run_gemm<LinearSkip<kTile, T>>(arguments);
+  if constexpr (kEnding == Ending::kSkipNorm) run_gemm<LinearSkipNorm<kTile, T>>(arguments);
+  if constexpr (kEnding == Ending::kPingPong) run_gemm<LinearPingPong<T>>(arguments);
 #endif
 }
 
@@ -28,6 +32,8 @@ const void* address(const LinearArguments& arguments) {
   auto* kernel = &linear_kernel<kTile, T, Ending::kActivation>;
   if (arguments.heads.size > 0) kernel = &linear_kernel<kTile, T, Ending::kHeads>;
   if (arguments.gemm.skip.data != nullptr) kernel = &linear_kernel<kTile, T, Ending::kSkip>;
+  if (arguments.norm.result.data != nullptr) kernel = &linear_kernel<kTile, T, Ending::kSkipNorm>;
+  if (is_ping_pong(arguments.plan)) kernel = &linear_kernel<kShortSide, T, Ending::kPingPong>;
   return reinterpret_cast<const void*>(kernel);
 }
 

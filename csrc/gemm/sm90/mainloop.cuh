@@ -2,10 +2,12 @@
 // ring of stages. Its first warps, the consumers, multiply them with WGMMA as they arrive.
 #pragma once
 
-#include "gemm/plan/gemm_plan.h"
+#include "gemm/plan/ping_pong.h"
 #include "gemm/sm90/ptx.cuh"
 
 namespace fused_norm::cuda {
+
+inline constexpr int kGroupWarps = kGroupThreads / kWarpSize;
 
 // The same in every lane, and known to the compiler to be so.
 FN_KERNEL int warp_index() {
@@ -29,7 +31,9 @@ FN_KERNEL Byte* swizzled(Byte* box, uint32_t row, uint32_t piece) {
 //
 // `Operands` says where boxes lie: a(row, k_box) and b(first_column, box, k_box) give a Box. Its
 // prefetch(k_box) follows each stage's loads.
-template <int kTile, bool kResident>
+//
+// With kPingPong, two warpgroups take turns, and each multiplies all of its stages alone.
+template <int kTile, bool kResident, bool kPingPong = false>
 class Mainloop {
  public:
   FN_KERNEL Mainloop(const GemmPlan& plan, const int& k, std::byte* shared)
@@ -42,7 +46,7 @@ class Mainloop {
     if (is_producer()) {
       for (int stage = 0; stage < plan.stages; ++stage) {
         ptx::mbarrier_init(full_ + stage, 1);
-        ptx::mbarrier_init(empty(stage), plan.warps() * plan.m_blocks);
+        ptx::mbarrier_init(empty(stage), (kPingPong ? kGroupWarps : plan.warps()) * plan.m_blocks);
       }
       ptx::mbarrier_init(resident_full(), 1);
       ptx::publish_mbarriers();
@@ -61,7 +65,9 @@ class Mainloop {
   }
 
   FN_KERNEL int warp() const { return warp_; }
-  FN_KERNEL bool is_consumer() const { return warp_ < plan_.warps(); }
+  FN_KERNEL bool is_consumer() const {
+    return warp_ < (kPingPong ? 2 * kGroupWarps : plan_.warps());
+  }
   static FN_KERNEL bool is_producer() { return threadIdx.x == blockDim.x - kWarpSize; }
 
   template <class Operands>
@@ -137,13 +143,8 @@ class Mainloop {
   template <bool kBFloat16, bool kAKMajor, bool kBKMajor, class Meanwhile>
   FN_KERNEL void multiply_as(float (&accumulator)[kTile / 2], Meanwhile meanwhile,
                              bool flips_b = false) {
-    // Sixteen of k are 32 bytes along a row, or 16 rows; a descriptor counts in 16 bytes.
-    constexpr auto step = [](bool k_major) { return k_major ? 2 : 128; };
-    int previous = 0;
-    int k_box = 0;
     ptx::pin_accumulator(accumulator);
-#pragma unroll 1
-    do {
+    const auto issue = [&](int k_box) {
       const std::byte* a_boxes = kResident ? resident_ + k_box * a_bytes() : stage() + kBBytes;
       const uint64_t a = ptx::matrix_descriptor(a_boxes + warp_ / 4 * kBoxBytes);
       const uint64_t b = ptx::matrix_descriptor(stage());
@@ -165,6 +166,73 @@ class Mainloop {
       } else {
         take(std::integral_constant<int, kBox / 32>{}, std::bool_constant<kBKMajor>{});
       }
+    };
+    const int last = take_stages(issue, meanwhile);
+    ptx::wgmma_wait<0, kBFloat16 * 4 + kAKMajor * 2 + kBKMajor>();
+    ptx::pin_accumulator(accumulator);
+    release(last);
+  }
+
+  // For kPingPong. Each accumulator takes one box of the tile's short side, times all of its long
+  // one; if `b` is the short side, they are transposed. `a` runs along k. issued() runs under the
+  // last WGMMAs.
+  template <bool kBFloat16, class Issued>
+  FN_KERNEL void multiply_alone(float (&first)[kLongSide / 2], float (&second)[kLongSide / 2],
+                                bool b_k_major, Issued issued) {
+    const auto issue = [&](int k_box) {
+      const uint64_t a = ptx::matrix_descriptor(stage() + kBBytes);
+      const uint64_t b = ptx::matrix_descriptor(stage());
+      await_stage();
+      const auto take = [&](auto k_major) {
+        ptx::wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < kBox / 8; ++i) {
+          auto& accumulator = i % 2 == 0 ? first : second;
+          const int box = i % 2 * kBoxBytes / 16;
+          const uint64_t from_a = a + i / 2 * step(true);
+          const uint64_t from_b = b + i / 2 * step(k_major);
+          const bool adds = k_box > 0 || i >= 2;
+          if constexpr (kTile == kShortSide) {
+            ptx::wgmma<kBFloat16, k_major(), true>(accumulator, from_b + box, from_a, adds);
+          } else {
+            ptx::wgmma<kBFloat16, true, k_major()>(accumulator, from_a + box, from_b, adds);
+          }
+        }
+        ptx::wgmma_commit();
+      };
+      b_k_major ? take(std::true_type{}) : take(std::false_type{});
+    };
+    ptx::pin_accumulator(first);
+    ptx::pin_accumulator(second);
+    const int last = take_stages(issue, [](int) {});
+    issued();
+    ptx::wgmma_wait<0, kBFloat16>();
+    ptx::pin_accumulator(first);
+    ptx::pin_accumulator(second);
+    release(last);
+  }
+
+  // Passes over the stages of the other warpgroup's tile.
+  FN_KERNEL void skip_tile() {
+    const int ahead = stage_ + k_boxes();
+    stage_ = ahead % plan_.stages;
+    parity_ ^= ahead / plan_.stages % 2;
+  }
+
+ private:
+  static constexpr int kBBytes = kTile / kBox * kBoxBytes;
+
+  // Sixteen of k are 32 bytes along a row, or 16 rows; a descriptor counts in 16 bytes.
+  static FN_KERNEL constexpr int step(bool k_major) { return k_major ? 2 : 128; }
+
+  // issue(k_box) starts a stage's WGMMAs. Returns the last stage, whose WGMMAs still run.
+  template <class Issue, class Meanwhile>
+  FN_KERNEL int take_stages(Issue issue, Meanwhile meanwhile) {
+    int previous = 0;
+    int k_box = 0;
+#pragma unroll 1
+    do {
+      issue(k_box);
       // The stage before is free once only this one's WGMMAs are left.
       ptx::wgmma_wait<1>();
       if (k_box > 0) release(previous);
@@ -172,13 +240,8 @@ class Mainloop {
       advance();
       meanwhile(k_box);
     } while (++k_box < k_boxes());
-    ptx::wgmma_wait<0, kBFloat16 * 4 + kAKMajor * 2 + kBKMajor>();
-    ptx::pin_accumulator(accumulator);
-    release(previous);
+    return previous;
   }
-
- private:
-  static constexpr int kBBytes = kTile / kBox * kBoxBytes;
 
   FN_KERNEL void await_stage() const { ptx::mbarrier_wait(full_ + stage_, parity_); }
 

@@ -70,12 +70,43 @@ FN_KERNEL void send(float4* slot, float4 value, uint64_t* barrier, uint32_t rank
       : "memory");
 }
 
+// These four pass L1 by, so that blocks can wait for each other's values.
+FN_KERNEL void post(double2* slot, double2 value) {
+  asm volatile("st.relaxed.gpu.global.v2.f64 [%0], {%1, %2};" ::"l"(slot), "d"(value.x),
+               "d"(value.y));
+}
+// To shared memory, where it has arrived when finish_copies_to_shared returns.
+FN_KERNEL void poll(double2* copy, const double2* slot) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(copy)), "l"(slot)
+               : "memory");
+}
+FN_KERNEL void post(uint64_t* flag, uint64_t value) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+}
+FN_KERNEL uint64_t acquire(const uint64_t* flag) {
+  uint64_t value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+// A move that stays in its branch, where the compiler would index an array in local memory.
+FN_KERNEL void move(float& target, float value) {
+  asm volatile("mov.f32 %0, %1;" : "=f"(target) : "f"(value));
+}
+
 // Four 8 x 8 matrices of 16-bit elements; lanes 8i to 8i + 7 give the rows of matrix i.
 FN_KERNEL void store_matrices(void* row, uint4 words) {
   asm volatile(
       "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
       "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
       : "memory");
+}
+
+FN_KERNEL void store_transposed_matrices(void* row, uint4 words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(row)),
+               "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
 }
 
 FN_KERNEL uint4 load_matrices(const void* row) {
@@ -85,6 +116,14 @@ FN_KERNEL uint4 load_matrices(const void* row) {
                : "r"(shared_address(row))
                : "memory");
   return words;
+}
+
+// Named barriers, for so many `threads` of a block. Number 0 is that of __syncthreads.
+FN_KERNEL void barrier_sync(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+FN_KERNEL void barrier_arrive(int number, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
 // A whole warpgroup changes how many registers each of its threads has.
@@ -132,7 +171,8 @@ FN_KERNEL uint64_t matrix_descriptor(const void* boxes) {
 #define FN_TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
 #define FN_TO_29 FN_TEN() FN_TEN(1) FN_TEN(2)
 #define FN_TO_59 FN_TO_29 FN_TEN(3) FN_TEN(4) FN_TEN(5)
-#define FN_TO_119 FN_TO_59 FN_TEN(6) FN_TEN(7) FN_TEN(8) FN_TEN(9) FN_TEN(10) FN_TEN(11)
+#define FN_TO_89 FN_TO_59 FN_TEN(6) FN_TEN(7) FN_TEN(8)
+#define FN_TO_119 FN_TO_89 FN_TEN(9) FN_TEN(10) FN_TEN(11)
 #define FN_WGMMA_AS(type, n, sums, operands, ...)                                          \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, " operands(FN_FLAG) ", 0;\n"                 \
                "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" sums "}, " \
@@ -145,6 +185,7 @@ FN_KERNEL uint64_t matrix_descriptor(const void* boxes) {
 #define FN_REST(flag, a, b, ta, tb) "%" #a ", %" #b ", p, 1, 1, %" #ta ", %" #tb
 #define FN_AFTER_32(use) use(32, 33, 34, 35, 36)
 #define FN_AFTER_64(use) use(64, 65, 66, 67, 68)
+#define FN_AFTER_96(use) use(96, 97, 98, 99, 100)
 #define FN_AFTER_128(use) use(128, 129, 130, 131, 132)
 
 // d (+)= a b for 64 rows, 2 * kCount columns and 16 of k.
@@ -154,6 +195,9 @@ FN_KERNEL void wgmma(float (&d)[kCount], uint64_t a, uint64_t b, bool accumulate
     FN_WGMMA(64, FN_TO_29 "%30,%31", FN_AFTER_32, FN_SUMS_32(0))
   } else if constexpr (kCount == 64) {
     FN_WGMMA(128, FN_TO_59 "%60,%61,%62,%63", FN_AFTER_64, FN_SUMS_32(0), FN_SUMS_32(32))
+  } else if constexpr (kCount == 96) {
+    FN_WGMMA(192, FN_TO_89 "%90,%91,%92,%93,%94,%95", FN_AFTER_96, FN_SUMS_32(0), FN_SUMS_32(32),
+             FN_SUMS_32(64))
   } else {
     FN_WGMMA(256, FN_TO_119 "%120,%121,%122,%123,%124,%125,%126,%127", FN_AFTER_128,
              FN_SUMS_32(0), FN_SUMS_32(32), FN_SUMS_32(64), FN_SUMS_32(96))

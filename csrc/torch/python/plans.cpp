@@ -100,18 +100,26 @@ void bind_gemm_plans(py::module_& module) {
       py::arg("batch"), py::arg("m"), py::arg("n"), py::arg("k"), py::arg("log_prob"),
       py::arg("multiprocessors"), py::arg("max_cluster") = kMaxBlocksPerRow);
   // For the compiler's passes: whether aligned half-precision layers would run in our kernel.
+  const auto plan_compiled = [](int device, LinearProblem problem) {
+    const DeviceFacts facts =
+        facts_of(c10::Device(at::kCUDA, static_cast<c10::DeviceIndex>(device)));
+    problem.fusable &= facts.wgmma;
+    problem.compiled = true;
+    return plan_linear(problem, facts, {});
+  };
+  module.def("fuses_norm_of_sum", [=](int device, int64_t m, int64_t k, int64_t n) {
+    LinearProblem problem = linear_problem(m, k, std::array{n}, false, false, true);
+    problem.has_norm = problem.plain_norm = true;
+    return plan_compiled(device, problem).normalizes;
+  });
   module.def(
       "fuses_linear",
-      [](int device, int64_t m, int64_t k, const std::vector<int64_t>& widths, bool gated,
-         bool activates, bool adds, bool turns) {
+      [=](int device, int64_t m, int64_t k, const std::vector<int64_t>& widths, bool gated,
+          bool activates, bool adds, bool turns) {
         LinearProblem problem = linear_problem(m, k, widths, gated, activates, adds);
         problem.head_size = turns ? 2 * kBox : 0;
         problem.has_heads = turns;
-        problem.compiled = true;
-        const DeviceFacts facts =
-            facts_of(c10::Device(at::kCUDA, static_cast<c10::DeviceIndex>(device)));
-        problem.fusable &= facts.wgmma;
-        return plan_linear(problem, facts, {}).kind == GemmKind::kLinear;
+        return plan_compiled(device, problem).kind == GemmKind::kLinear;
       },
       py::arg("device"), py::arg("m"), py::arg("k"), py::arg("widths"), py::arg("gated"),
       py::arg("activates"), py::arg("adds"), py::arg("turns") = false);
