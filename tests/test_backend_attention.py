@@ -7,7 +7,8 @@ from graph_support import after_aot, compiled, operators, small_model
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
-from fused_norm.fusion import attention, nodes
+from fused_norm import Report
+from fused_norm.fusion import attention, nodes, paddings
 from fused_norm.fusion.backend import BackendPass
 
 
@@ -90,6 +91,37 @@ def test_padded_batches_stay_right(device, family):
         assert nodes.value(shared).shape == (3, 1, 1, 17)
         assert kernels[0]["is_causal"] == (family != "bert")
         assert heads_of(kernels[0]) == (2 if family in ("llama", "qwen3") else 4)
+
+
+PADDINGS = {"none": slice(0), "right": slice(12, None), "gap": slice(3, 9), "left": slice(5)}
+
+
+@pytest.mark.parametrize(("family", "dynamic"), [("llama", True), ("gpt2", False), ("bert", False)])
+def test_a_large_attention_looks_at_its_padding(cuda, monkeypatch, family, dynamic):
+    monkeypatch.setattr(paddings, "LEAST_MULTIPLICATIONS", 0)
+    model = small_model(family, cuda).half()
+    ids = torch.randint(3, 99, (3, 24), device=cuda)
+    mask = torch.ones_like(ids)
+    # A report keeps caches from skipping the pass.
+    candidate = compiled(model, Report(), dynamic=dynamic)
+
+    def run(function):
+        return function(ids, attention_mask=mask, use_cache=False)[0]
+
+    run(candidate)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = run(candidate)
+    for padding, hidden in PADDINGS.items():
+        mask.fill_(1)[1, hidden] = 0
+        with operators() as events:
+            assert_agree(run(candidate), expected := run(model))
+        graph.replay()
+        assert_agree(captured, expected)
+        kernels = [e for e in events if e.name == "aten::_scaled_dot_product_cudnn_attention"]
+        if not kernels:
+            pytest.skip("PyTorch does not choose cuDNN here")
+        rows = kernels[0].input_shapes[3][2:3]
+        assert rows == [] if padding == "none" else padding == "left" or rows == [1]
 
 
 def test_packed_sequences_stay_apart(device):

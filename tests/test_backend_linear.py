@@ -71,7 +71,10 @@ def test_activations_are_known_by_their_values(device, always, name, activation)
     [
         (lambda x, s, a, b: F.linear(x, b) * F.silu(F.linear(x, a)), ["gated linear + silu"]),
         (lambda x, s, a, b: F.silu(F.linear(x, a)) * F.linear(s, b), []),
-        (lambda x, s, a, b: F.silu(F.linear(x, a)) * (u := F.linear(x, b)) - u, []),
+        (
+            lambda x, s, a, b: F.silu(F.linear(x, a)) * (u := F.linear(x, b)) - u,
+            ["2 linear layers"],
+        ),
         (lambda x, s, a, b: s + F.linear(x, a, b[0]), ["linear + add"]),
         (lambda x, s, a, b: torch.add(s, F.linear(x, a), alpha=2), []),
         (lambda x, s, a, b: F.linear(x, a) + s[0], []),
@@ -83,6 +86,24 @@ def test_activations_are_known_by_their_values(device, always, name, activation)
 def test_gates_and_adds(device, always, function, expected):
     found = rewrites(function, *tensors(device))
     assert found == expected if expected is not None else "linear + silu" not in found
+
+
+@pytest.mark.parametrize(
+    ("reader", "expected"),
+    [
+        (lambda y, p, q: F.silu(p) * q, ["gated linear + silu"]),
+        (lambda y, p, q: p * F.gelu(q), ["gated linear + gelu"]),
+        (lambda y, p, q: F.silu(p) + q, []),
+        (lambda y, p, q: F.silu(p) * q - q, []),
+        (lambda y, p, q: F.silu(p) * q + y[..., 16:48], []),
+    ],
+    ids=["Phi-3", "diffusers", "no product", "read again", "whole read again"],
+)
+def test_a_gate_within_one_weight(device, always, reader, expected):
+    def function(x, skip, a, b):
+        return reader(y := F.linear(x, a, b[0]), *y.chunk(2, -1))
+
+    assert rewrites(function, *tensors(device)) == expected
 
 
 def block(x, skip, a, b):
@@ -117,7 +138,7 @@ def test_the_cpu_takes_half_precision_gemms_that_it_does_faster(dtype):
     [
         ("llama", {"linear_skip": 4, "norm_linear": 4, "norm": 5}),
         ("qwen3", {"linear_skip": 4, "norm_linear": 4, "norm": 5}),
-        ("bert", {"linear_skip": 4, "norm_linear": 2, "norm": 5}),
+        ("bert", {"linear_skip": 4, "norm_linear": 4, "norm": 5}),
     ],
 )
 def test_models(device, always, family, expected):

@@ -118,14 +118,10 @@ class _Simplifier:
         self.traces: dict[str, Graph] = {}
 
     def visit(self, kernel: Node) -> None:
+        if not is_plain(kernel):
+            return
         given = nodes.arguments(kernel)
-        results = nodes.users(kernel)
-        if [result.args[1:] for result in results] != [(0,)] or given["dropout_p"]:
-            return
-        # The kernels hide the future before they scale, so that a negative scale would show it.
-        if given["scale"] is not None and not (nodes.number(given["scale"]) or 0) > 0:
-            return
-        (result,) = results
+        (result,) = nodes.users(kernel)
         _remove_needless_zeroing(result)
         self._share_mask(kernel)
         query, key, value = (given[role] for role in ("query", "key", "value"))
@@ -133,10 +129,10 @@ class _Simplifier:
         bias = bias_of(kernel)
         masks = [_unpadded(bias)] if bias else []
         if masks:
-            shape = [*nodes.value(query).shape[:3], nodes.value(key).shape[2]]
+            shape = logits_shape(kernel)
             question = str((masks, name(kernel), shape, stock))
             if question not in self.choices:
-                self.choices[question] = _choose(masks[0], kernel, shape, stock)
+                self.choices[question] = _choose(masks[0], kernel, stock)
             needed, form = self.choices[question]
             masks = masks if needed else []
 
@@ -213,9 +209,9 @@ def _set_causal(kernel: Node) -> None:
     kernel.kwargs = {formal.name: given[formal.name] for formal in formals if formal.kwarg_only}
 
 
-def _choose(bias: Node, kernel: Node, shape: list[Any], stock: _Form) -> tuple[bool, _Form]:
+def _choose(bias: Node, kernel: Node, stock: _Form) -> tuple[bool, _Form]:
     """Whether the mask is needed, and the form of the call."""
-    mask = Mask(_boolean(bias) if name(kernel) == _CUDNN else bias, shape)
+    mask, shape = mask_of(kernel), logits_shape(kernel)
     if mask.keeps_all():
         return False, stock
     if (stock.is_causal or mask.hides_future()) and mask.keeps_past():
@@ -227,6 +223,27 @@ def _choose(bias: Node, kernel: Node, shape: list[Any], stock: _Form) -> tuple[b
     rows = value(bias).dim() > 1 and not nodes.same_sizes(value(bias).shape[-2:-1], [1])
     last_row = rows and mask.has_one_row(past_only=causal)
     return True, replace(stock, is_causal=causal, last_row=last_row)
+
+
+def is_plain(kernel: Node) -> bool:
+    """Whether its result alone is read, and is the same with `is_causal` as with such a mask."""
+    given = nodes.arguments(kernel)
+    if [result.args[1:] for result in nodes.users(kernel)] != [(0,)] or given["dropout_p"]:
+        return False
+    # The kernels hide the future before they scale, so that a negative scale would show it.
+    return given["scale"] is None or (nodes.number(given["scale"]) or 0) > 0
+
+
+def logits_shape(kernel: Node) -> list[Any]:
+    given = nodes.arguments(kernel)
+    return [*value(given["query"]).shape[:3], value(given["key"]).shape[2]]
+
+
+def mask_of(kernel: Node) -> Mask:
+    bias = bias_of(kernel)
+    assert bias is not None
+    bias = _unpadded(bias)
+    return Mask(_boolean(bias) if name(kernel) == _CUDNN else bias, logits_shape(kernel))
 
 
 def bias_of(kernel: Node) -> Node | None:

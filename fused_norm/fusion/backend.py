@@ -19,8 +19,10 @@ from fused_norm.fusion import (
     head_patterns,
     linear_patterns,
     lowering,
+    paddings,
     projections,
     roundings,
+    sum_norms,
 )
 from fused_norm.fusion.graphs import source_hash
 from fused_norm.fusion.report import Entry, Report
@@ -102,9 +104,11 @@ class BackendPass(CustomGraphPass):
             projections.rewrite(graph, report)
             chains.link(graph, report)
             rewrite(graph, report, partial(costs.extra_pass, stored=sums))
+            sum_norms.join(graph, report)
             lowering.mark(graph)
             if not self.keeps_kernels:
                 attention.simplify(graph)
+                paddings.defer(graph)
         roundings.keep(sums)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "BackendPass":

@@ -64,8 +64,7 @@ def pays(gemm: Node, reader: Node) -> bool:
         return bool(head.is_cpu)
     if name(reader) == "gather" and tokens * vocabulary < LEAST_LOGITS_FOR_A_WAIT:
         return False
-    along_row, between_rows = map(nodes.typical, head.stride())
-    aligned = along_row == 1 and between_rows % 8 == 0
+    aligned = linear_patterns.is_addressable(nodes.arguments(gemm)["mat2"])
     return aligned and head.dtype in nodes.HALVES and _C.fuses_heads(head.device.index)
 
 

@@ -5,7 +5,7 @@ It reads AOT autograd's graphs, which write to nothing before their end.
 
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import Graph, Node
@@ -18,6 +18,7 @@ from fused_norm.fusion.nodes import first, name, value
 from fused_norm.fusion.report import Entry, Report
 from fused_norm.fusion.rewrite import emit, erase_unread, place_of
 
+aten = torch.ops.aten
 _NORM_LINEAR = torch.ops.fused_norm.norm_linear.default
 _LINEAR_SKIP = torch.ops.fused_norm.linear_skip.default
 
@@ -50,8 +51,10 @@ def is_addressable(weight: Node) -> bool:
     return near == 1 and far % 8 == 0
 
 
-def pays(layers: Sequence[Layer], adds: bool = False, turns: bool = False) -> bool:
-    """Whether our kernel beats Inductor's way. Without an add or RoPE, there is an activation."""
+def pays(
+    layers: Sequence[Layer], *, activates: bool = False, adds: bool = False, turns: bool = False
+) -> bool:
+    """Whether our kernel beats Inductor's way. Two layers with an activation are gated."""
     if decodes(layers):
         return True
     x = value(layers[0].input)
@@ -62,7 +65,6 @@ def pays(layers: Sequence[Layer], adds: bool = False, turns: bool = False) -> bo
     k = nodes.typical(x.shape[-1])
     widths = [nodes.typical(value(layer.weight).shape[0]) for layer in layers]
     rows = nodes.typical(x.numel()) // max(k, 1)
-    activates = not adds and not turns
     gated = activates and len(layers) == 2
     return _C.fuses_linear(x.device.index, rows, k, widths, gated, activates, adds, turns)
 
@@ -107,7 +109,7 @@ def _respell_conv1d(gemm: Node) -> None:
 
 
 def _transposed(matrix: Node | Call) -> Call:
-    return Call(torch.ops.aten.permute.default, (matrix, [1, 0]))
+    return Call(aten.permute.default, (matrix, [1, 0]))
 
 
 def keeps_rows(node: Node) -> bool:
@@ -133,24 +135,49 @@ def _sole_step(node: Node, kind: str) -> tuple[Node, Node] | None:
 
 
 def _activate(layer: Layer) -> str | None:
-    if not (found := activations.after(layer.result)):
-        return None
-    activation, result = found
-    layers = [layer]
-    if product := _sole_step(result, "mul"):
-        result, factor = product
-        up = layer_of(_origin(factor))
-        if not (up and up.input is layer.input and up.result is factor and len(factor.users) == 1):
-            return None  # Inductor does the activation and the product in one pass
-        layers.append(up)
-    gated = len(layers) == 2
-    given: Any = layer.input, [each.weight for each in layers], [each.bias for each in layers]
-    call = Call(
-        _NORM_LINEAR, NormLinearArguments(*given, [], [], [], activation=activation, gated=gated)
-    )
-    if pays(layers) and _replace(result, call):
-        return f"{'gated ' if gated else ''}linear + {activation}"
+    halves = _halves(layer)
+    for gate in halves or [layer]:
+        if not (found := activations.after(gate.result)):
+            continue
+        activation, result = found
+        layers = [gate]
+        if product := _sole_step(result, "mul"):
+            result, factor = product
+            others: Sequence[Layer | None] = halves or [layer_of(_origin(factor))]
+            layers += [up for up in others if up and up.result is factor and up.input is gate.input]
+            if len(layers) == 1 or len(factor.users) > 1:
+                return None  # Inductor does the activation and the product in one pass
+        elif halves:
+            return None
+        gated = len(layers) == 2
+        given: Any = gate.input, [each.weight for each in layers], [each.bias for each in layers]
+        arguments = NormLinearArguments(*given, [], [], [], activation=activation, gated=gated)
+        if pays(layers, activates=True) and _replace(result, Call(_NORM_LINEAR, arguments)):
+            return f"{'gated ' if gated else ''}linear + {activation}"
     return None
+
+
+def _halves(layer: Layer) -> list[Layer]:
+    """A layer for each half of the columns, if the result is only cut in two, as for a gate."""
+    readers, width = nodes.users(layer.result), value(layer.result).shape[-1]
+    if [*map(name, readers)] not in (["split"], ["split_with_sizes"]) or not isinstance(width, int):
+        return []
+    (split,) = readers
+    parts = sorted(split.users, key=lambda part: cast(int, part.args[1]))
+    shape = [*value(layer.result).shape[:-1], width // 2]
+    fit = [part.args[1] for part in parts if nodes.same_sizes(value(part).shape, shape)]
+    if len(parts) != 2 or fit != [0, 1] or width % 2:
+        return []
+
+    def rows_of(parameter: Node | None, half: int) -> Any:
+        bounds = half * width // 2, (half + 1) * width // 2
+        return parameter and emit(split.graph, Call(aten.slice.Tensor, (parameter, 0, *bounds)))
+
+    with split.graph.inserting_before(split):
+        return [
+            Layer(layer.input, rows_of(layer.weight, half), rows_of(layer.bias, half), part)
+            for half, part in enumerate(parts)
+        ]
 
 
 def _add_skip(layer: Layer) -> str | None:

@@ -45,8 +45,8 @@ def rewrite(graph: Graph, report: Report) -> None:
             report.fused += [Entry(where, _described(group, {})) for group in groups]
             continue
         own = {each.result: turns[each.result] for each in layers if each.result in turns}
-        fits = own and len(layers) <= _MOST_LAYERS
-        if fits and linear_patterns.pays(layers, turns=True) and _replace(layers, own):
+        fits = (own or len(layers) > 1) and len(layers) <= _MOST_LAYERS
+        if fits and linear_patterns.pays(layers, turns=bool(own)) and _replace(layers, own):
             report.fused.append(Entry(where, _described(layers, own)))
 
 
