@@ -10,7 +10,7 @@ memory, and racecheck stops in it with an internal error. Arguments choose among
 import sys
 
 import torch
-from support import forced_gemm_plan, forced_plan, operands
+from support import forced_direct_gemm, forced_gemm_plan, forced_plan, operands
 from test_decode import ATTENTIONS, attention_arguments, conv1d
 from test_gemm_softmax import PLANS, factors
 from test_linear import PING_PONG, layers
@@ -65,6 +65,16 @@ def unusual_rows():
     run_row_kernels(torch.float32, 101, staged, rows=37)
     for vectors in (2, 3):
         run_row_kernels(torch.float16, 45, staged | {"vectors": vectors}, rows=37)
+    for dtype, width in [(torch.bfloat16, 201), (torch.float32, 77)]:
+        x = torch.randn(37, width, device="cuda").to(dtype)
+        with forced_plan(access="shifted", staged=True):
+            fused_norm.skip_rms_norm(x, x, gate=x, return_sum=True, quantize=Quantize(torch.int8))
+        with forced_plan(transposes=True):
+            fused_norm.skip_layer_norm(x.T, x.T, return_sum=True)
+            fused_norm.softmax(x, 0)
+    for width in (5000, 5001):
+        with forced_plan(access="aligned", vectors=8, cluster=2):
+            fused_norm.softmax(torch.randn(2, width, device="cuda").half())
     for width in (1, 30, 1001, 4097):
         run_row_kernels(torch.float32, width, {})
     run_row_kernels(torch.float64, 1001, {})
@@ -88,6 +98,17 @@ def products():
             fused_norm.gemm_softmax(a, b, bias=bias, mask=bias > 0, out_dtype=dtype)
             fused_norm.gemm_softmax(a, b, softcap=5.0)
         print(plan, flush=True)
+
+
+def direct_gemms():
+    for dtype, fragments, splits in [
+        (torch.bfloat16, 1, 1),
+        (torch.float16, 2, 3),
+        (torch.float32, 2, 5),
+    ]:
+        a, b = (torch.randn(2, rows, 328, device="cuda").to(dtype) for rows in (19, 43))
+        with forced_direct_gemm(fragments=fragments, splits=splits):
+            fused_norm.gemm_softmax(a, b.mT)
 
 
 def log_probs():
@@ -164,6 +185,7 @@ PARTS = {
     "clusters": lambda: rows(in_clusters=True),
     "unusual": unusual_rows,
     "products": products,
+    "direct": direct_gemms,
     "log_probs": log_probs,
 }
 

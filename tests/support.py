@@ -131,6 +131,19 @@ def forced_plan(**fields):
 
 
 @contextlib.contextmanager
+def forced_direct_gemm(**fields):
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs a Hopper GPU, or a later one")
+    _C.request_direct_plan(_request(_C.DirectRequest(), None, {"direct": True} | fields))
+    try:
+        with forced_gemm_plan("cuda", kind="workspace"):
+            yield
+        assert _C.last_direct_plan()
+    finally:
+        _C.request_direct_plan(_C.DirectRequest())
+
+
+@contextlib.contextmanager
 def forced_gemm_plan(device, **fields):
     if fields["kind"] == "decode":
         if device == "cpu" or not _C.decodes(torch.cuda.current_device()):

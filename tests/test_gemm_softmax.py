@@ -2,9 +2,18 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DTYPES, assert_same_bits, check_gemm, draw_tensor, forced_gemm_plan, refused
+from support import (
+    DTYPES,
+    assert_same_bits,
+    check_gemm,
+    draw_tensor,
+    forced_direct_gemm,
+    forced_gemm_plan,
+    refused,
+)
 
 import fused_norm
 
@@ -52,6 +61,20 @@ def test_layouts(device, dtype, plan, shapes):
             for left in (a, transposed(a)):
                 for right in (b, transposed(b)):
                     check_gemm(left, right)
+
+
+@pytest.mark.parametrize("dtype", [f16, bf16, f32], ids=str)
+@pytest.mark.parametrize("splits", [1, 3, 16])
+@pytest.mark.parametrize("fragments", [1, 2])
+def test_direct_gemm(cuda, dtype, fragments, splits):
+    for m, n, k in [(1, 1, 8), (3, 139, 2880), (16, 32, 128), (37, 2203, 72)]:
+        a, b = factors(m, n, k, dtype, cuda, (3,))
+        # NaN follows each line, where nothing may be read.
+        a, b = (F.pad(t, (0, 8), value=torch.nan)[..., :k] for t in (a, b.mT.contiguous()))
+        with forced_direct_gemm(fragments=fragments, splits=splits):
+            check_gemm(a, b.mT)
+            check_gemm(a[0], b.mT, out_dtype=f32)
+        check_gemm(transposed(a), b.mT)  # copied first, or left to another kernel
 
 
 @pytest.mark.parametrize("dtypes", [(bf16, bf16), (f16, f16), (f32, f32), (bf16, f32), (f32, f16)])

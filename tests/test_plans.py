@@ -18,6 +18,7 @@ from support import (
     run,
 )
 
+import fused_norm
 from fused_norm import _C, Quantize
 
 # Each tier, with widths that end early, on a boundary and just after one.
@@ -155,7 +156,40 @@ def test_rows_across_memory(cuda, dtype, rows, width):
     expected = run("layer", x, s, weight=w, bias=b), check_softmax(x, mask=s > 0)
     assert_same_bits(check("layer", turned_x, turned_s, weight=w, bias=b), expected[0])
     assert_same_bits(check_softmax(turned_x.mT, dim=1, mask=turned_s.mT > 0).mT, expected[1])
-    assert _C.last_plan().across or rows < 301
+    assert _C.last_plan().across or rows < 301 or not 100 < width < 8192
+
+
+@pytest.mark.parametrize(("rows", "width"), [(2, 2), (64, 128), (37, 129), (301, 1001), (9, 20002)])
+def test_rows_transposed_into_the_outputs(cuda, dtype, rows, width):
+    x, s, w, b = operands((2, rows, width), dtype, cuda).values()
+    turned_x, turned_s = (t.mT.contiguous().mT for t in (x, s))
+    before = turned_x.clone(), turned_s.clone()
+
+    def everything(x, s, plain):
+        out, gate = Guarded(plain, offset=1), plain.clone()
+        fused_norm.rms_norm(x, width, w, out=out.tensor)
+        out.assert_bands_untouched()
+        return (
+            out.tensor,
+            *fused_norm.skip_layer_norm(x, s, w, b, return_sum=True),
+            check("rms", x, s, weight=w),
+            fused_norm.rms_norm(x, width, w, gate=gate),
+            check_softmax(x, mask=s > 0),
+        )
+
+    expected = everything(x, s, s)
+    with forced_plan(transposes=True):
+        assert_all_same_bits(everything(turned_x, turned_s, s), expected)
+        assert not _C.last_plan().across
+        # Along another dimension, through a temporary.
+        for turned in (turned_x.mT, x.mT):
+            assert_same_bits(check_softmax(turned, dim=1, mask=s.mT > 0).mT, expected[-1])
+            assert not _C.last_plan().across
+        # The result takes the place of skip, which must first be read.
+        skip = s.clone()
+        fused_norm.skip_rms_norm(turned_x, skip, w, out=skip)
+        assert_same_bits(skip, expected[3])
+    assert_all_same_bits((turned_x, turned_s), before)
 
 
 @pytest.mark.parametrize("width", [140000, 262144, 200003])
@@ -171,6 +205,20 @@ def test_widest_resident_rows(cuda, width, result):
             expected = check_softmax(x, dtype=result, **options)
         with forced_plan(vectors=8, cluster=16):
             assert_same_bits(check_softmax(x, dtype=result, **options), expected)
+
+
+@pytest.mark.parametrize(
+    ("width", "cluster"), [(5000, 2), (50257, 5), (131072, 16), (262147, 16), (524288, 16)]
+)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_softmax_of_64_values_a_thread(cuda, dtype, width, cluster):
+    x = (torch.randn(3, width, device=cuda) * 4).to(dtype)
+    for options in ({}, {"scale": 0.3}, {"log": True}, {"mask": x.flip(0) > -1}):
+        with forced_plan(streaming=True):
+            expected = check_softmax(x, **options)
+        with forced_plan(access="aligned", vectors=8, cluster=cluster):
+            assert_same_bits(check_softmax(x, **options), expected)
+    check_softmax(x, bias=x[0], is_causal=True)  # which has no such kernel
 
 
 @pytest.mark.parametrize("offset", [0, 1, 3])
@@ -193,6 +241,11 @@ def test_staged_rows(cuda, dtype, vectors, width, offset):
             check("layer", padded, s, weight=w, bias=b, input_bias=w, strict=True),
             check("rms", x, weight=s[0]),
             check("rms", x, weight=padded[0, 0]),
+            *check_codes("layer", padded, s, gate=padded, quantize=Quantize(CODES[2])),
+            *check_codes("rms", x, weight=w, gate=s, gate_first=True, quantize=Quantize(CODES[0])),
+            *fused_norm.skip_rms_norm(x, s, w, quantize=Quantize(CODES[1]), return_sum=True)[1:],
+            check("rms", padded, weight=w, gate=s),
+            check("layer", x, s, weight=w, input_scale=b, gate=s[0]),
             check("layer", x, s[0], weight=w, bias=b),
         )
 
@@ -231,7 +284,9 @@ def magnitudes(bits):
     element_size=4,
     streams=1,
     across=False,
+    result_across=False,
     heavy=False,
+    plain=False,
     multiprocessors=16,
     max_cluster=2,
 )
@@ -242,7 +297,9 @@ def magnitudes(bits):
     element_size=st.sampled_from([2, 4]),
     streams=st.sampled_from([1, 2]),
     across=st.booleans(),
+    result_across=st.booleans(),
     heavy=st.booleans(),
+    plain=st.booleans(),
     multiprocessors=st.sampled_from([2, 8, 16, 40, 108, 132]),
     max_cluster=st.sampled_from([1, 2, 8, 16]),
 )
@@ -290,6 +347,7 @@ def test_every_gemm_has_a_plan(n, k, log_prob, **rest):
         if log_prob
         else ("workspace", "single_pass", "recompute", "rescale")
     )
-    assert kind != "workspace" or n > 2048 or k > 128 or rest["m"] == 1
+    small_head = log_prob and rest["batch"] * rest["m"] * n < 2 << 20
+    assert kind != "workspace" or n > 2048 or k > 128 or rest["m"] == 1 or small_head
     if k <= 128 and rest["m"] >= 16384 and not log_prob:
         assert kind in ("single_pass", "recompute")

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/arithmetic.h"
+#include "rows/cuda/transpose.h"
 
 namespace fused_norm::cuda {
 
@@ -37,6 +38,16 @@ void launch_rows(const void* kernel, const RowPlan& plan, const void* op, uint32
   const LaunchShape shape{dim3(ceil_div(rows, plan.rows_per_block), plan.cluster), block,
                           dim3(1, plan.cluster), plan.shared_bytes};
   launch(kernel, shape, arguments.data(), stream);
+}
+
+void launch_transpose(const Rows& rows, int source, int target, const Stream& stream) {
+  const int size = size_of(rows.dtype(source));
+  Transposition job{source, target, Extent::of(ceil_div(rows.count, Transposition::kRows)), rows};
+  const int64_t blocks =
+      job.row_tiles.size * ceil_div(rows.width * size, int64_t{Transposition::kWords} * 4);
+  void* argument = &job;
+  launch(transpose_kernel_for(size), {dim3(blocks), dim3(Transposition::kThreads)}, &argument,
+         stream);
 }
 
 }  // namespace fused_norm::cuda

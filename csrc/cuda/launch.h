@@ -21,4 +21,7 @@ void launch(const void* kernel, const LaunchShape& shape, void** arguments, cons
 void launch_rows(const void* kernel, const RowPlan& plan, const void* op, uint32_t rows,
                  const Stream& stream);
 
+// Copies the operand in slot `source` to the one in `target`; see Transposition.
+void launch_transpose(const Rows& rows, int source, int target, const Stream& stream);
+
 }  // namespace fused_norm::cuda

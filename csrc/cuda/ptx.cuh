@@ -119,6 +119,11 @@ FN_KERNEL void store(std::byte* address, Word word, bool wanted) {
 #undef FN_STORE
 }
 
+FN_KERNEL void store_low_byte(std::byte* address, uint32_t word, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u8 [%0], %1; }" ::"l"(address),
+               "r"(word), "r"(uint32_t{wanted}));
+}
+
 FN_KERNEL void prefetch_to_l2(const std::byte* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

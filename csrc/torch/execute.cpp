@@ -5,6 +5,7 @@
 
 #ifdef FN_WITH_CUDA
 #include "cuda/launch.h"
+#include "torch/cuda_across.h"
 #include "torch/cuda_stream.h"
 #endif
 
@@ -14,6 +15,7 @@
 #include "rows/ops/norm.h"
 #include "rows/ops/rotate.h"
 #include "rows/ops/softmax.h"
+#include "rows/plan/across_plan.h"
 #include "torch/cpu_across.h"
 
 namespace fused_norm {
@@ -57,24 +59,33 @@ void run_on_cpu(const Op& op) {
                    run);
 }
 
+#ifdef FN_WITH_CUDA
 template <class Op>
 RowProblem problem_of(const Rows& rows) {
   RowProblem problem = describe_problem(rows, Op::kStreamedInputs, Op::kParameters);
   Features features = rows.features;
   features.set(kWideParameters, problem.wide_parameters && problem.access < Access::kMixed);
-  problem.general = !is_specialized<Op>(features, Detail::kFine);
+  if (!is_specialized<Op>(features, Detail::kFine)) {
+    problem.options = Options::kAny;
+  } else if (compiled_specialization<Op>(0, Detail::kFine).matches(features)) {
+    problem.options = Options::kFewest;
+  }
   problem.uncommon = !is_specialized<Op>(features, Detail::kCoarse);
   if constexpr (Op::kOutputs > 0) {
     problem.dense_outputs = count_dense_outputs(rows, Op::kResult, Op::kOutputs);
     problem.result_across = runs_across(rows, Op::kResult);
+    problem.transposable = problem.across && can_transpose(rows, Op::kStreamedInputs, Op::kResult);
   }
   problem.heavy = Op::kHeavy;
   if constexpr (std::is_same_v<Op, ServingNorm>) {
+    problem.quantizes = rows.features.has(Op::kScale);
     problem.grouped = rows.features.has(Op::kScalePerGroup);
     problem.streams += rows.features.has(Op::kGate) ? 1 : 0;
   }
   return problem;
 }
+
+#endif
 
 template <class Op>
 void run_on_cuda(const Op& op, c10::Device device) {
@@ -86,6 +97,21 @@ void run_on_cuda(const Op& op, c10::Device device) {
   const RowProblem problem = problem_of<Op>(op.rows);
   PlanControl& control = plan_control();
   PlanRequest request = control.request;
+  if constexpr (Op::kOutputs > 0) {
+    if (transposes_first(problem, request)) {
+      Op moved = op;
+      move_to_outputs(moved.rows, Op::kStreamedInputs, Op::kResult, device);
+      return run_on_cuda(moved, device);
+    }
+    // Only the softmaxes: a norm allocates nothing but its outputs.
+    if (std::is_base_of_v<Softmax, Op> && transposes_last(problem, request) &&
+        TransposedResult::serves(op.rows, Op::kResult)) {
+      Op redirected = op;
+      const TransposedResult result(redirected.rows, Op::kResult, device);
+      run_on_cuda(redirected, device);
+      return result.deliver();
+    }
+  }
   if constexpr (kMinor<Op>) {
     request.access = Access::kMixed;
     request.across = 0;

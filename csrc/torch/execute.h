@@ -8,6 +8,7 @@
 #include <span>
 #include <string_view>
 
+#include "gemm/plan/direct_plan.h"
 #include "gemm/plan/gemm_plan.h"
 #include "rows/plan/layout.h"
 #include "rows/plan/row_plan.h"
@@ -27,6 +28,8 @@ struct PlanControl {
   std::optional<RowPlan> last;
   GemmRequest gemm_request;
   std::optional<GemmPlan> last_gemm;
+  DirectRequest direct_request;
+  std::optional<DirectPlan> last_direct;  // nothing after cuBLAS
 };
 PlanControl& plan_control();
 

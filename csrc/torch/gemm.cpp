@@ -8,6 +8,7 @@
 #include <array>
 
 #ifdef FN_WITH_CUDA
+#include "gemm/cuda/launch.h"
 #include "gemm/sm90/launch.h"
 #include "torch/cublas.h"
 #include "torch/cuda_stream.h"
@@ -66,9 +67,51 @@ bool splits_columns(const at::Tensor& logits, const at::Tensor& b) {
          (n % 2 == 1 ? 1 << 27 : 1 << 30);
 }
 
+// Whether each line along `dim`, which is that of k, is made of aligned vectors.
+bool has_whole_vectors(const at::Tensor& tensor, int64_t dim) {
+  const int64_t length = kVectorBytes / tensor.element_size();
+  bool whole = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kVectorBytes == 0 &&
+               tensor.stride(dim) == 1 && tensor.size(dim) % length == 0;
+  for (int64_t d = -tensor.dim(); d < 0; ++d)
+    whole = whole && (d == dim || tensor.size(d) == 1 || tensor.stride(d) % length == 0);
+  return whole;
+}
+
+// Whether `multiply_into` makes a half-precision `a` contiguous first.
+bool copies_for_blas(const at::Tensor& a, const at::Tensor& b) {
+  return a.is_cuda() && a.element_size() == 2 && a.size(-2) > 1 && !suits_blas(a) &&
+         suits_blas(b) && copy_suits_blas(a);
+}
+
+// For `a` as it is, or as it will be if it `is_copied`.
+std::optional<DirectPlan> direct_plan_for(const at::Tensor& a, const at::Tensor& b, int64_t batch,
+                                          bool is_copied = false) {
+  if (!a.is_cuda() || a.scalar_type() != b.scalar_type() || a.scalar_type() == at::kDouble ||
+      !(is_copied || has_whole_vectors(a, -1)) || !has_whole_vectors(b, -2))
+    return {};
+  const DirectProblem problem{batch, a.size(-2), b.size(-1), a.size(-1),
+                              static_cast<int>(a.element_size())};
+  return plan_direct(problem, facts_of(a.device()), plan_control().direct_request);
+}
+
 // All three have rank 3.
 void multiply_stacks(at::Tensor result, const at::Tensor& a, const at::Tensor& b) {
 #ifdef FN_WITH_CUDA
+  const auto& plan = plan_control().last_direct = direct_plan_for(a, b, result.size(0));
+  if (plan) {
+    const auto matrices = [](const at::Tensor& tensor, size_t back) {
+      const View view = view_of(tensor);
+      return DirectGemm::Matrices{view.data, view.step_from_back(2), view.step_from_back(back)};
+    };
+    const DirectGemm gemm{matrices(a, 1),
+                          matrices(b, 0),
+                          matrices(result, 1),
+                          static_cast<int>(a.size(1)),
+                          static_cast<int>(b.size(2)),
+                          static_cast<int>(a.size(2) * a.element_size())};
+    return cuda::launch_direct(gemm, static_cast<int>(result.size(0)), dtype_of(a.scalar_type()),
+                               *plan, CurrentStream(a.device()));
+  }
   if (a.scalar_type() != result.scalar_type()) return multiply_halves(result, a, b);
 #endif
   if (result.size(0) > 1) {
@@ -198,6 +241,11 @@ GemmProblem problem_of(const GemmOperands& job, int64_t batch) {
     problem.copied = copied > 0;
     problem.fusable = copied <= kMaxCopiedBytes * (problem.log_prob ? 1 : 8);
     problem.aligned = suits_blas(b) && (suits_blas(a) || copy_suits_blas(a));
+    const bool copies = copies_for_blas(a, b);
+    if (const auto direct = direct_plan_for(a, b, batch, copies)) {
+      constexpr double kCopyTime = 2.5;  // microseconds; a fused plan may not need that copy
+      problem.direct_time = direct->time + (copies && !problem.copied ? kCopyTime : 0);
+    }
   }
   return problem;
 }
@@ -222,11 +270,11 @@ void multiply_into(const at::Tensor& logits, const GemmOperands& job) {
   const int64_t n = b.size(-1);
   const int64_t k = a.size(-1);
   const bool on_tensor_cores = logits.is_cuda() && a.element_size() == 2 && m > 1 && k > 0;
-  if (on_tensor_cores && !suits_blas(a) && suits_blas(b) && copy_suits_blas(a))
-    a = without_repeats(a).clone(at::MemoryFormat::Contiguous);
+  if (k > 0 && copies_for_blas(a, b)) a = without_repeats(a).clone(at::MemoryFormat::Contiguous);
   if (k == 0) {
     logits.zero_();
-  } else if (on_tensor_cores && splits_columns(logits, b)) {
+  } else if (on_tensor_cores && splits_columns(logits, b) &&
+             !direct_plan_for(a, b, logits.numel() / (m * n))) {
     const auto multiply_columns = [&](const at::Tensor& target, int64_t first) {
       multiply_into(target, {a, b.narrow(-1, first, target.size(-1)), job.options, job.outputs});
     };

@@ -37,7 +37,8 @@ double count_logits(const GemmProblem& p) {
   return static_cast<double>(p.batch) * static_cast<double>(p.m * p.n);
 }
 
-// Estimates are in microseconds, fitted to an H100 and an H200. They only have to rank the plans.
+// Estimates are in microseconds, fitted to an H100 and an H200; `fused_norm.benchmarks.planners`
+// measures them again. They only have to rank the plans.
 double memory_time(const GemmProblem& p) {
   const auto elements =
       static_cast<double>(p.batch) * static_cast<double>((p.m + p.n) * p.k + p.m * p.n);
@@ -47,11 +48,14 @@ double memory_time(const GemmProblem& p) {
 double workspace_time(const GemmProblem& p) {
   const double logits = count_logits(p);
   const auto k = static_cast<double>(p.k);
+  // The row kernel starts while the direct GEMM still runs.
+  if (p.direct_time) return *p.direct_time + 1.2 + logits * 2.1e-6;
   // An n that is no multiple of 8 takes a slow kernel, or a second pass over `a`.
   const double ragged = p.n % 8 == 0 ? 0 : 5 + 1e-3 * k + memory_time({p.batch, p.m, 8, p.k});
   const double multiply = 2 * logits * k / (p.aligned ? 700e6 : 90e6);
   const double beyond_l2 = std::max(logits - 6e6, 0.0);
-  return 3.8 + 1.1 * std::max(multiply, memory_time(p)) + ragged + logits * 2.1e-6 +
+  const double launches = 3.8 + 4e-4 * std::min(k, 4096.0);  // cuBLAS divides a long k
+  return launches + 1.1 * std::max(multiply, memory_time(p)) + ragged + logits * 2.1e-6 +
          beyond_l2 * 1.2e-6;
 }
 
@@ -62,7 +66,7 @@ struct SinglePassShape {
   double shared_k_box;  // with a second block on it; 0 if there is no room for one
   double per_normalize;
 };
-constexpr std::array kDeepShapes{SinglePassShape{1, 64, 0.29, 0.33, 1},
+constexpr std::array kDeepShapes{SinglePassShape{1, 64, 0.21, 0.33, 1},
                                  SinglePassShape{1, 128, 0.3, 0.48, 1.5},
                                  SinglePassShape{2, 256, 0.6, 0, 3.3}};
 
@@ -81,7 +85,7 @@ double single_pass_time(const SinglePassShape& shape, const GemmProblem& problem
                                (shared ? shape.shared_k_box : shape.per_k_box) +
                            shape.per_normalize + (n_blocks > 1 ? 1 : 0);
   const auto waves = static_cast<double>(ceil_div(blocks, shared ? 2 * usable : usable));
-  return 2 + std::max(waves * per_block, memory_time(problem));
+  return 1 + std::max(waves * per_block, memory_time(problem));
 }
 
 const SinglePassShape& best_deep_shape(const GemmProblem& problem, const DeviceFacts& device) {
@@ -90,11 +94,12 @@ const SinglePassShape& best_deep_shape(const GemmProblem& problem, const DeviceF
   });
 }
 
-// Only a small GEMM leaves multiprocessors idle, and then each block's k is what it waits for.
+// Only a small GEMM leaves multiprocessors idle, and then it waits for each block's k, a tile's
+// epilogue and the merge.
 double reduce_time(const GemmProblem& problem, const DeviceFacts& device) {
   const int64_t tiles = count_blocks(problem, 2) * ceil_div(problem.n, 256);
   if (tiles >= device.multiprocessors) return 0;
-  return 2 + std::max(0.6 * static_cast<double>(ceil_div(problem.k, kBox)), memory_time(problem));
+  return 7 + std::max(0.6 * static_cast<double>(ceil_div(problem.k, kBox)), memory_time(problem));
 }
 
 // The fewest slices that keep the device busy: each further block starts with an empty pipeline.
@@ -155,8 +160,10 @@ double rescale_time(const GemmProblem& problem, const DeviceFacts& device) {
                                          plan.tiles_per_slice * plan.groups);
   const double per_tile =
       0.32 * static_cast<double>(ceil_div(problem.k, kBox)) + (problem.n % 8 == 0 ? 1.1 : 2.3);
-  return 5.3 + std::max(tiles * per_tile, 1.1 * memory_time(problem)) +
-         count_logits(problem) * 1.9e-6;
+  // The second pass is twice as fast over what is still in L2.
+  const double logits = count_logits(problem);
+  return 5.3 + std::max(tiles * per_tile, 1.1 * memory_time(problem)) + logits * 1e-6 +
+         std::max(logits - 12e6, 0.0) * 0.9e-6;
 }
 
 GemmKind choose_kind(const GemmProblem& problem, const DeviceFacts& device,
@@ -168,6 +175,11 @@ GemmKind choose_kind(const GemmProblem& problem, const DeviceFacts& device,
   }
   // One row would use a 64th of each WGMMA.
   if (problem.m == 1 && (problem.n > 256 || problem.copied)) return GemmKind::kWorkspace;
+  // A single pass takes at least this long, and has little to gain from the logits of a few rows.
+  constexpr double kShortestSinglePass = 2.6;
+  if (problem.direct_time && problem.k <= kShallowK &&
+      (problem.m <= 4 || workspace_time(problem) < kShortestSinglePass))
+    return GemmKind::kWorkspace;
   // The second GEMM of so short a k costs less than the largest cluster.
   if (problem.k <= kBox && problem.n > max_single_pass_n(device) - 256 &&
       count_blocks(problem, 2) >= int64_t{2} * device.multiprocessors) {

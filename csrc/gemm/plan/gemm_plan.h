@@ -49,6 +49,8 @@ struct GemmProblem {
   // Of a head.
   bool many_steps = false;  // the workspace would take several launches more
   int max_slices = 1 << 30;
+  // Of the direct GEMM, if that would fill the workspace.
+  std::optional<double> direct_time;
 };
 
 struct GemmPlan {

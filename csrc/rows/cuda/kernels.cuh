@@ -3,6 +3,7 @@
 
 #include "rows/cuda/io/elements.cuh"
 #include "rows/cuda/io/mixed.cuh"
+#include "rows/cuda/io/mixed_vector.cuh"
 #include "rows/cuda/io/shifted.cuh"
 #include "rows/cuda/io/staged.cuh"
 #include "rows/cuda/io/uniform.cuh"
@@ -24,10 +25,13 @@ const void* specialized_entry(Features features) {
     return nullptr;
   } else {
     constexpr Scope kScope = kVariant.compiled_scope(kGeneral);
+    constexpr bool kFirst = spec == compiled_specialization<Op>(0, kVariant.detail());
+    constexpr Options kOptions =
+        kGeneral ? Options::kAny : (kFirst ? Options::kFewest : Options::kSome);
     using Row = std::conditional_t<kVariant.streaming, StreamedRow<Op, Io, kScope>,
                                    ResidentRow<Op, Io, kScope>>;
     return reinterpret_cast<const void*>(
-        &row_kernel<Op, Row, spec.known, spec.set, kVariant.registers(kGeneral)>);
+        &row_kernel<Op, Row, spec.known, spec.set, kVariant.registers(kOptions)>);
   }
 }
 
@@ -66,18 +70,16 @@ const void* resident_entry(const RowPlan& plan, Features features) {
 }
 
 template <class, int kVectors>
-using AnyMixedIo = MixedIo<kVectors>;
+using AnyMixedIo = std::conditional_t<kVectors == 1, MixedVectorIo, MixedIo<kVectors>>;
 
 template <class Op, DType kDType>
 const void* uniform_kernel(const RowPlan& plan, Features features) {
   using Half = std::conditional_t<kDType == DType::kFloat16, __half, __nv_bfloat16>;
   using T = std::conditional_t<kDType == DType::kFloat32, float, Half>;
-  if constexpr (!Op::kHeavy) {
-    if (plan.staged()) {
-      if (plan.vectors == 2) return entry_in_scope<Op, StagedIo<T, 2>, Scope::kWarp>(features);
-      if (plan.vectors == 3) return entry_in_scope<Op, StagedIo<T, 3>, Scope::kWarp>(features);
-      return entry_in_scope<Op, StagedIo<T, 4>, Scope::kWarp>(features);
-    }
+  if (plan.staged()) {
+    if (plan.vectors == 2) return entry_in_scope<Op, StagedIo<T, 2>, Scope::kWarp>(features);
+    if (plan.vectors == 3) return entry_in_scope<Op, StagedIo<T, 3>, Scope::kWarp>(features);
+    return entry_in_scope<Op, StagedIo<T, 4>, Scope::kWarp>(features);
   }
   if (plan.access == Access::kElements) return entry<Op, ElementIo<T>>(plan, features);
   if (plan.access == Access::kShifted) return resident_entry<Op, ShiftedIo, T>(plan, features);

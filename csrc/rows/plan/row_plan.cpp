@@ -9,22 +9,18 @@
 #include <utility>
 
 #include "core/arithmetic.h"
+#include "rows/plan/across_plan.h"
+#include "rows/plan/shaping.h"
 
 namespace fused_norm {
 namespace {
 
 constexpr int kMaxWarpsPerBlock = kMaxThreadsPerBlock / kWarpSize;
 constexpr int kMaxStreamingThreads = 512;
-constexpr int kSharedBlock = 128;                        // threads, where rows share a block
-constexpr int kNarrow = kWarpSize * kMixedVectorLength;  // columns
 constexpr int64_t kMiB = 1 << 20;
 
 int vector_length(Access access, int element_size) {
   return access <= Access::kShifted ? kVectorBytes / element_size : kMixedVectorLength;
-}
-
-int64_t power_of_two_above(int64_t n) {
-  return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(n)));
 }
 
 Variant variant_of(const RowProblem& problem, Access access, int vectors, Scope scope,
@@ -36,22 +32,26 @@ Variant variant_of(const RowProblem& problem, Access access, int vectors, Scope 
 }
 
 bool serves(const Variant& variant, const RowProblem& problem, bool staged) {
-  return variant.exists() && (!problem.uncommon || staged || variant.has_general_kernel());
+  const bool general = problem.uncommon || variant.detail() == Detail::kNone;
+  return variant.exists() && (!general || staged || variant.has_general_kernel());
 }
 
-int warps_per_multiprocessor(const Variant& variant, bool general) {
+int warps_per_multiprocessor(const Variant& variant, Options options) {
   constexpr int kSchedulers = 4;
   constexpr int kRegistersPerScheduler = 16384;
-  return kRegistersPerScheduler / (variant.registers(general) * kWarpSize) * kSchedulers;
+  return kRegistersPerScheduler / (variant.registers(options) * kWarpSize) * kSchedulers;
+}
+
+int warps_per_block(const Variant& variant) {
+  return std::min(kMaxWarpsPerBlock, warps_per_multiprocessor(variant, Options::kAny));
 }
 
 // The widest row that stays in registers at this many vectors a thread.
 int64_t capacity(const RowProblem& problem, const DeviceFacts& device, Access access, int vectors) {
   const Variant variant = variant_of(problem, access, vectors,
                                      device.max_cluster > 1 ? Scope::kCluster : Scope::kBlock);
-  const int per_block = std::min(kMaxWarpsPerBlock, warps_per_multiprocessor(variant, true));
-  const int64_t warps = std::min(kMaxWarpsPerRow, device.max_cluster * per_block);
-  return variant.exists() ? warps * kWarpSize * vectors * variant.vector_length : 0;
+  const int64_t warps = std::min(kMaxWarpsPerRow, device.max_cluster * warps_per_block(variant));
+  return serves(variant, problem, false) ? warps * kWarpSize * vectors * variant.vector_length : 0;
 }
 
 bool fits_in_registers(Access access, const RowProblem& problem, const DeviceFacts& device) {
@@ -61,11 +61,11 @@ bool fits_in_registers(Access access, const RowProblem& problem, const DeviceFac
 }
 
 bool can_stage(const RowProblem& problem, const DeviceFacts& device) {
-  return device.hopper && problem.dense_outputs > 0 && !problem.heavy && problem.plain_parameters;
+  return device.hopper && problem.dense_outputs > 0 && problem.plain_parameters;
 }
 
 // Shapes a launch whose rows stay in registers. The thresholds were measured on an H100 and an
-// H200.
+// H200; `fused_norm.benchmarks.planners` measures them again.
 class ResidentPlanner {
  public:
   ResidentPlanner(Access access, const RowProblem& problem, const DeviceFacts& device)
@@ -74,8 +74,7 @@ class ResidentPlanner {
         device_(device),
         row_vectors_(
             static_cast<int>(ceil_div(problem.width, vector_length(access, problem.element_size)))),
-        // Beyond this, issuing the instructions takes longer than waiting.
-        latency_bound_(fits_at_once(row_vectors_ <= kWarpSize ? 1024 : 512) ||
+        latency_bound_(fits_at_once(most_waiting_threads()) ||
                        problem.rows * device.max_cluster <= device.multiprocessors) {}
 
   void shape(RowPlan& plan, const PlanRequest& request) const {
@@ -93,7 +92,7 @@ class ResidentPlanner {
     if (threads <= kWarpSize && request.cluster.value_or(1) == 1) {
       plan.threads = threads;
       // Many small blocks start slowly.
-      const bool many = plan.vectors == 1 && !fits_at_once(kSharedBlock);
+      const bool many = plan.vectors == 1 && !fits_at_once(2 * kSharedBlock);
       plan.rows_per_block = request.block.value_or(kSharedBlock * (many ? 2 : 1)) / threads;
     } else {
       const int warps = ceil_div(threads, kWarpSize);
@@ -117,6 +116,16 @@ class ResidentPlanner {
     return problem_.rows * threads_for(1) <= int64_t{device_.multiprocessors} * threads;
   }
 
+  // On a multiprocessor. Beyond this, issuing the instructions takes longer than waiting. It comes
+  // later for rows that need no barrier or keep a small one anyway, and sooner for those that more
+  // vectors would spare one.
+  int most_waiting_threads() const {
+    if (row_vectors_ <= kWarpSize) return 1024;
+    if (access_ != Access::kAligned) return 512;
+    if (row_vectors_ <= 2 * kWarpSize) return 256;
+    return row_vectors_ > 3 * kWarpSize && row_vectors_ <= 8 * kWarpSize ? 640 : 512;
+  }
+
   bool exists(int vectors) const {
     const Scope scope = threads_for(vectors) <= kWarpSize ? Scope::kWarp : Scope::kBlock;
     return variant_of(problem_, access_, vectors, scope).exists();
@@ -130,19 +139,28 @@ class ResidentPlanner {
     // Eight pay from the width at which even they need a cluster or, with more streams, a large
     // one.
     const int least = kMaxThreadsPerBlock * (problem_.most_streams == 1 ? 1 : 2);
-    const bool eight_pay = !latency_bound_ && threads_for(8) > least;
+    bool eight_pay = !latency_bound_ && threads_for(8) > least;
+    // In half precision they halve the waves, if there are several, at little cost in occupancy.
+    if (vector_length(access_, problem_.element_size) == 8)
+      eight_pay = threads_for(8) >= 512 && !fits_at_once(900 * kUsualVectors);
     if (holds_row(8) && (eight_pay || !holds_row(kUsualVectors))) return 8;
     // The few lanes of a narrow row would each store to a sector of their own.
     if (access_ == Access::kMixed && problem_.width % 4 != 0 && problem_.width < kNarrow) return 1;
     if (latency_bound_) return fewest_vectors();
-    if (access_ == Access::kAligned && fits_at_once(1024) && threads_for(2) <= 512)
-      return threads_for(3) <= kWarpSize ? 3 : 2;
+    // A single wave still waits mostly on each thread's own chain of instructions.
+    if (access_ == Access::kAligned && threads_for(2) <= 512) {
+      const bool in_warp = threads_for(3) <= kWarpSize;
+      const bool few_bytes = problem_.streams == 1 && !problem_.quantizes;
+      if (fits_at_once(!in_warp && few_bytes ? 1536 : 1024)) return in_warp ? 3 : 2;
+    }
     return throughput_vectors();
   }
 
   int fewest_vectors() const {
-    // Beyond this, the exchange between warps costs more than shorter threads save.
-    const int most = device_.max_cluster > 1 ? 2048 : 512;
+    // Beyond this, the exchange between warps costs more than shorter threads save, which for a
+    // heavy operation is more.
+    const int in_cluster = problem_.heavy ? 5120 : 2048;
+    const int most = device_.max_cluster > 1 ? in_cluster : 512;
     if (holds_row(1) && threads_for(1) <= most) return 1;
     return exists(2) && threads_for(2) <= 512 ? 2 : kUsualVectors;
   }
@@ -161,7 +179,7 @@ class ResidentPlanner {
     const double one_stream = problem_.most_streams == 1 ? 2.25 : 1.62;
     const double budget = (problem_.streams > 1 ? 2.9 : one_stream) *
                           (problem_.element_size == 4 ? 1.35 : 1) *
-                          (problem_.general || problem_.heavy ? 0.8 : 1);
+                          (problem_.options == Options::kAny || problem_.heavy ? 0.8 : 1);
     const int threads = threads_for(vectors);
     const double moved = 2.0 * problem_.streams * row_vectors_ * kVectorBytes;
     return issue_cost(vectors) <= budget * slack &&
@@ -177,11 +195,11 @@ class ResidentPlanner {
     int best = kUsualVectors;
     for (const int vectors : {3, 2, 1}) {
       if (!exists(vectors) || threads_for(vectors) > (vectors == 1 ? 2 : 256)) continue;
-      if (issue_cost(vectors) < issue_cost(best) * (long_launch ? 1 : 0.9)) best = vectors;
+      if (issue_cost(vectors) < issue_cost(best) * (long_launch ? 1 : 0.95)) best = vectors;
     }
-    // Staged, two streams of four vectors take too much shared memory.
+    // Staged, two streams of four vectors take too much shared memory, and one wave too long.
     const bool halves = access_ == Access::kShifted && can_stage(problem_, device_) &&
-                        problem_.streams > 1 && problem_.width < kNarrow;
+                        (problem_.streams > 1 || fits_at_once(2048)) && problem_.width < kNarrow;
     return best == kUsualVectors && halves ? 2 : best;
   }
 
@@ -189,33 +207,39 @@ class ResidentPlanner {
   // For few warps, the cluster's exchange costs more than it saves.
   int spreading_cluster(int warps) const {
     const int free = static_cast<int>(device_.multiprocessors / problem_.rows);
-    const int wanted =
-        warps <= (free > 2 ? 8 : 12) ? 1 : std::min(ceil_div(warps, warps <= 64 ? 4 : 8), free);
-    const int most = std::min(device_.max_cluster, warps <= 64 ? 8 : 16);
-    return std::min(std::max(std::min(wanted, most), ceil_div(warps, 16)), device_.max_cluster);
-  }
-
-  int room_for_warps(int vectors) const {
-    return warps_per_multiprocessor(variant_of(problem_, access_, vectors, Scope::kBlock),
-                                    problem_.general);
+    int wanted =
+        warps <= (free > 2 ? 8 : 12) ? 1 : std::min(ceil_div(warps, 4), warps <= 64 ? 8 : 16);
+    if (wanted > free) {
+      // Clusters that nearly fill the card fit only as powers of two, or two blocks deep.
+      wanted = power_of_two_below(std::max(free, 1));
+      if (free > 2 && warps > 8 * wanted) wanted *= 2;
+    }
+    return std::min(std::max(wanted, ceil_div(warps, 16)), device_.max_cluster);
   }
 
   // For many rows: the cluster that keeps the most working warps on a multiprocessor.
   int packing_cluster(int warps, int vectors) const {
-    if (warps <= (vectors <= 2 && problem_.rows <= device_.multiprocessors ? 16 : 8)) return 1;
-    const int room = room_for_warps(vectors);
-    // With a single wave, blocks have no turns to take, and fewer of them start sooner.
-    const int least = problem_.rows * warps <= int64_t{room} * device_.multiprocessors ? 8 : 4;
+    if (warps <= (vectors <= 2 && problem_.rows <= device_.multiprocessors ? 16 : 9)) return 1;
+    const Variant variant = variant_of(problem_, access_, vectors, Scope::kBlock);
+    const int room = warps_per_multiprocessor(variant, problem_.options);
+    // About one wave ends with its fullest multiprocessor, and small blocks spread most evenly.
+    if (vectors > 2 && problem_.rows * warps * 4 <= int64_t{room} * device_.multiprocessors * 5) {
+      const int most = std::min(power_of_two_below((warps - 1) / 3), device_.max_cluster);
+      return ceil_div(warps, ceil_div(warps, most));
+    }
+    const int least = vectors == 1 ? 8 : 4;  // warps, whose work outlasts a block's start
     int best = device_.max_cluster;
     double best_score = 0;
     for (int cluster = 1; cluster <= device_.max_cluster; ++cluster) {
       const int per_block = ceil_div(warps, cluster);
-      if (per_block < least || per_block > std::min(room, kMaxWarpsPerBlock) ||
+      if (per_block < least || per_block > warps_per_block(variant) ||
           per_block * cluster > kMaxWarpsPerRow)
         continue;
       const int blocks = room / per_block;
-      // A cluster lies within about 16 multiprocessors, and with a block on each it may waste some.
-      const double taken = blocks > 1 ? cluster : 16.0 / std::floor(16.0 / cluster);
+      // A cluster lies within about 16 multiprocessors. It may waste some with a block on each, or
+      // with two if it is large.
+      const bool packs = blocks > (cluster > 8 ? 2 : 1);
+      const double taken = packs ? cluster : 16.0 / std::floor(16.0 / cluster);
       // Few blocks load and compute in step, and large clusters are hard to place.
       const double score = blocks * warps / taken * (1 - 0.3 / blocks) * (1 - 0.007 * taken);
       if (score >= best_score) {
@@ -231,8 +255,16 @@ class ResidentPlanner {
                           plan.scope() == Scope::kWarp &&
                           plan.threads * plan.rows_per_block == kSharedBlock;
     // Wider rows have few partial sectors, and would leave room for too few blocks.
-    const bool pays = plan.threads * plan.vectors * problem_.streams < kWarpSize * kUsualVectors;
-    if (!possible || !request.staged.value_or(pays)) return;
+    // Heavy kernels, which realign more, gain for longer. The others gain nothing where the
+    // result's rows are aligned.
+    const int inboxes = plan.threads * plan.vectors * problem_.streams;
+    const bool ragged = problem_.width * problem_.element_size % kVectorBytes != 0;
+    const bool pays = problem_.heavy
+                          ? inboxes < 2 * kWarpSize * kUsualVectors
+                          : inboxes < kWarpSize * kUsualVectors && (ragged || problem_.uncommon);
+    const bool must =
+        !serves(variant_of(problem_, access_, kUsualVectors, Scope::kWarp), problem_, false);
+    if (!possible || !request.staged.value_or(pays || must)) return;
     // Rows and slabs start anywhere within a vector.
     Staging& staging = plan.staging;
     staging.inbox_bytes = (plan.threads * plan.vectors + 1) * kVectorBytes;
@@ -260,7 +292,7 @@ class ResidentPlanner {
     if (bytes <= 2 * kMiB) return;
     if (bytes <= 16 * kMiB) {
       // A wave or two: each row is asked for while the previous kernel drains.
-      if (row_bytes >= 512) plan.prefetch_rows = 0;
+      if (row_bytes >= (access_ == Access::kAligned ? 128 : 512)) plan.prefetch_rows = 0;
     } else if (plan.cluster > 1 ||
                (problem_.streams == 1 && row_bytes >= (problem_.heavy ? 2048 : 4096)) ||
                (access_ == Access::kShifted && row_bytes >= 2048) || starves_fast_memory()) {
@@ -275,12 +307,6 @@ class ResidentPlanner {
   int row_vectors_;
   bool latency_bound_;
 };
-
-// Streaming rows and rows across memory have only the most general kernels.
-void generalize(RowPlan& plan) {
-  plan.access = std::max(plan.access, Access::kMixed);
-  plan.vectors = plan.access == Access::kDouble ? 1 : kUsualVectors;
-}
 
 void shape_streaming(RowPlan& plan, const RowProblem& problem, const DeviceFacts& device,
                      const PlanRequest& request) {
@@ -297,77 +323,23 @@ void shape_streaming(RowPlan& plan, const RowProblem& problem, const DeviceFacts
   if (plan.threads <= kWarpSize) plan.rows_per_block = kSharedBlock / plan.threads;
 }
 
-// The most columns that stay in registers, if blocks of so many threads take `rows` each. Each
-// block of a cluster needs a thread of every row for each other block.
-int64_t capacity_across(int block, int rows, const DeviceFacts& device) {
-  return int64_t{block / rows} * std::min(device.max_cluster, block / rows) * kUsualVectors *
-         kMixedVectorLength;
-}
-
-// A block takes `rows` neighbouring rows, and each of its threads a few columns of one.
-void shape_across(RowPlan& plan, int rows, const RowProblem& problem, const DeviceFacts& device,
-                  const PlanRequest& request) {
-  plan.across = true;
-  generalize(plan);
-  plan.rows_per_block = rows;
-  const int64_t wanted = ceil_div(problem.width, kMixedVectorLength * plan.vectors);
-  const int per_warp = std::max(kWarpSize / rows, 1);
-  int block = kSharedBlock;
-  while (block < kMaxAcrossThreads && problem.width > capacity_across(block, rows, device))
-    block *= 2;
-  const int most = request.block.value_or(block) / rows;
-  const int most_blocks = std::max(std::min(device.max_cluster, most), 1);
-  plan.streaming = request.streaming.value_or(wanted > int64_t{most} * most_blocks);
-  const int64_t covered = plan.streaming ? power_of_two_above(wanted) : wanted;
-  plan.threads = ceil_div(static_cast<int>(std::min<int64_t>(covered, most)), per_warp) * per_warp;
-  plan.cluster = request.cluster.value_or(static_cast<int>(
-      std::min<int64_t>(ceil_div(covered, std::max(plan.threads, 1)), most_blocks)));
-}
-
-// The rows to a block of Scope::kAcross, or 0 where the other scopes are faster.
-int rows_across(const RowProblem& problem, const DeviceFacts& device) {
-  constexpr int kFewest = 8;
-  const int64_t elements = problem.rows * problem.width;
-  if (!problem.across || problem.grouped || problem.access == Access::kDouble ||
-      problem.rows < kFewest || elements < 512)
-    return 0;
-  // Scattered loads cost less than the scattered stores of a ragged result, or in a short launch
-  // than this team's exchanges.
-  if (!problem.result_across && (problem.width % kMixedVectorLength != 0 || elements < 100000))
-    return 0;
-  // Few rows that would stream are better off with a cluster each. Heavy ones have no such kernel.
-  if ((problem.rows < int64_t{6} * kFewest || problem.heavy) &&
-      problem.width > capacity_across(kMaxAcrossThreads, kFewest, device))
-    return 0;
-  const int64_t parts =
-      power_of_two_above(ceil_div(problem.width, kMixedVectorLength * kUsualVectors));
-  // Stores want whole sectors, and two are faster as long as the rows stay in registers. A result
-  // that runs the other way gets them from more columns instead.
-  int rows = kFewest;
-  if (problem.result_across && elements > int64_t{device.multiprocessors} * 8192) {
-    rows = 64 / std::min(problem.element_size, 4);
-    if (problem.width > capacity_across(2 * kSharedBlock, rows, device)) rows /= 2;
-    if (problem.heavy && problem.width > capacity_across(kMaxAcrossThreads, rows, device))
-      rows = kFewest;
-  }
-  return static_cast<int>(
-      std::min(std::max<int64_t>(rows, kSharedBlock / parts), power_of_two_above(problem.rows)));
-}
-
 // Whether unaligned rows are better moved element by element than realigned.
 bool are_few_or_narrow(const RowProblem& problem, const DeviceFacts& device) {
   const bool realigning_is_slow =
-      problem.heavy || problem.wide_parameters ||
-      ((problem.uncommon || problem.element_size * problem.streams >= 8) &&
+      problem.wide_parameters ||
+      (problem.heavy && !problem.quantizes && problem.element_size == 4) ||
+      ((problem.heavy || problem.uncommon || problem.element_size * problem.streams >= 8) &&
        !can_stage(problem, device));
   if (problem.width < (realigning_is_slow ? kNarrow : 16)) return true;
   if (problem.width > capacity(problem, device, Access::kElements, 1) ||
       (problem.width > 16384 && !problem.heavy)) {
     return false;
   }
+  // Heavy kernels realign more slowly, but so do single bytes get stored.
+  const int heavy_limit = problem.quantizes ? 4500 : 6000;
   // A wide row also pays for its many warps' exchange.
   const int64_t cost = problem.rows * problem.width * ceil_div(problem.width, 6144);
-  return cost <= int64_t{device.multiprocessors} * (problem.heavy ? 6000 : 3600);
+  return cost <= int64_t{device.multiprocessors} * (problem.heavy ? heavy_limit : 3600);
 }
 
 Access choose_access(const RowProblem& problem, const DeviceFacts& device,
@@ -376,6 +348,12 @@ Access choose_access(const RowProblem& problem, const DeviceFacts& device,
   if (access == Access::kShifted && !request.access && are_few_or_narrow(problem, device))
     access = Access::kElements;
   if (access == Access::kShifted && problem.wide_parameters) access = Access::kMixed;
+  // In float32, heavy kernels realign only by staging, which pays for up to three vectors a thread.
+  if (access == Access::kShifted && problem.heavy && problem.element_size == 4) {
+    const bool allowed =
+        request.staged.value_or(true) && !request.block && request.cluster.value_or(1) == 1;
+    if (allowed && can_stage(problem, device) && problem.width <= 3 * kNarrow) return access;
+  }
   return fits_in_registers(access, problem, device) ? access : std::max(access, Access::kMixed);
 }
 
@@ -385,13 +363,12 @@ bool runs(const RowPlan& plan, const RowProblem& problem, const DeviceFacts& dev
       variant_of(problem, plan.access, plan.vectors, plan.scope(), plan.streaming);
   const int block = plan.threads * plan.rows_per_block;
   const int team = plan.threads * plan.cluster;
-  const int most_warps = std::min(kMaxWarpsPerBlock, warps_per_multiprocessor(variant, true));
   const bool across_runs =
       !problem.grouped && block <= kMaxAcrossThreads && power_of_two(plan.rows_per_block) &&
       (plan.cluster == 1 ||
        (power_of_two(plan.threads) && plan.cluster <= plan.threads && block > kWarpSize));
   return serves(variant, problem, plan.staged()) && plan.cluster <= device.max_cluster &&
-         block > 0 && block % kWarpSize == 0 && block <= most_warps * kWarpSize &&
+         block > 0 && block % kWarpSize == 0 && block <= warps_per_block(variant) * kWarpSize &&
          team <= kMaxWarpsPerRow * kWarpSize && (!plan.across || across_runs) &&
          (plan.streaming ? power_of_two(team)
                          : int64_t{team} * plan.vectors * variant.vector_length >= problem.width);
@@ -407,7 +384,8 @@ RowPlan plan_rows(const RowProblem& problem, const DeviceFacts& device,
   }
   RowPlan plan;
   plan.access = choose_access(problem, device, request);
-  plan.streaming = request.streaming.value_or(!fits_in_registers(plan.access, problem, device));
+  plan.streaming = request.streaming.value_or(plan.access >= Access::kMixed &&
+                                              !fits_in_registers(plan.access, problem, device));
   if (const int rows = request.across.value_or(rows_across(problem, device)); rows > 0) {
     shape_across(plan, rows, problem, device, request);
   } else if (plan.streaming) {

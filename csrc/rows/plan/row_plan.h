@@ -49,7 +49,9 @@ struct PlanRequest {
   std::optional<int> cluster;
   std::optional<int> block;  // threads, where rows share a block or stream
   std::optional<int> prefetch_rows;
-  std::optional<bool> staged;  // where that is possible
+  // These two, where they are possible.
+  std::optional<bool> staged;
+  std::optional<bool> transposes;
 };
 
 // Throws std::invalid_argument if no kernel can run the problem as requested.

@@ -18,12 +18,15 @@ struct RowProblem {
   int dense_outputs = 0;         // all of them, if each is contiguous as a whole
   bool across = false;           // see runs_across; of the first operand
   bool result_across = false;    // and of the result
-  bool general = false;          // no specialisation of the operation matches
+  bool transposable = false;     // see can_transpose
   bool uncommon = false;         // no coarse specialisation matches
   bool heavy = false;            // the operation's kernels all need the registers of general ones
+  bool quantizes = false;        // the result is bytes
   bool grouped = false;          // groups of columns are reduced, each within a warp
   bool plain_parameters = true;  // aligned, and the same for all rows
   bool wide_parameters = false;  // which Access::kShifted cannot read
+  // Of the specialisation that matches, in fine detail.
+  Options options = Options::kSome;
 };
 
 // The cheapest access that serves every operand, if those in `wide` may be float32.
@@ -40,6 +43,10 @@ bool has_adjacent_rows(const Rows& rows, int slot);
 
 // The first `streams` operands are those that are read once per row.
 RowProblem describe_problem(const Rows& rows, int streams, Features parameters);
+
+// Whether the first operand runs across memory, and each streamed one that does could be transposed
+// into the output of its number, counted from `first_output`.
+bool can_transpose(const Rows& rows, int streams, int first_output);
 
 // How many of the slots from `first` on are present, or 0 if one is not dense.
 int count_dense_outputs(const Rows& rows, int first, int slots);

@@ -34,6 +34,9 @@ enum class Scope : uint8_t {
   kBlockOrCluster,  // for kernels that tell which from their launch; no plan names it
 };
 
+// What a kernel is compiled for: the operation's first specialisation, another, or the general one.
+enum class Options : uint8_t { kFewest, kSome, kAny };
+
 struct Variant {
   Access access;
   int vector_length;
@@ -50,8 +53,9 @@ struct Variant {
     if (streaming || scope == Scope::kAcross)
       return access == Access::kMixed && vectors == kUsualVectors;
     if (access == Access::kElements) return vectors == 1;
-    // Mixed kernels read unaligned float32 rows as fast.
-    if (access == Access::kShifted && heavy) return vectors == kUsualVectors && vector_length == 8;
+    // Unless they are staged, mixed kernels read unaligned float32 rows as fast.
+    if (access == Access::kShifted && heavy && vector_length == 4 && scope != Scope::kWarp)
+      return false;
     switch (vectors) {
       case 1:
         return access != Access::kShifted;
@@ -60,18 +64,22 @@ struct Variant {
                                           : access == Access::kShifted && scope == Scope::kWarp;
       case 3:  // would leave a warp's span no whole branch of the reduction's tree
         return access != Access::kMixed && scope == Scope::kWarp;
-      case 8:  // keep the widest float32 rows in registers
-        return scope == Scope::kCluster && vector_length == 4 &&
-               (most_streams == 1 || access != Access::kAligned);
+      case 8:  // keep the widest float32 rows in registers, and more of a softmax's loads in flight
+        return scope == Scope::kCluster &&
+               (most_streams == 1 || (vector_length == 4 && access != Access::kAligned));
       default:
         return vectors == kUsualVectors;
     }
   }
 
+  // 64 values a thread, which leave few registers for options.
+  constexpr bool has_longest_tile() const { return vectors == 8 && vector_length == 8; }
+
   // One vector a thread is the shape of launches that wait on latency, which branches slow most.
   // Kernels for unaligned rows are twice as long as the others, so they get the fewest
   // specialisations.
   constexpr Detail detail() const {
+    if (has_longest_tile()) return Detail::kCoarse;
     switch (access) {
       case Access::kAligned:
         // Quantisation and gates are for half-precision models.
@@ -93,7 +101,9 @@ struct Variant {
   // Unaligned rows with unusual options are rare. Unless they are staged, they take the usual count
   // of vectors or more.
   constexpr bool has_general_kernel() const {
-    return access != Access::kShifted || vectors >= kUsualVectors;
+    if (has_longest_tile()) return false;
+    return access != Access::kShifted ||
+           (vectors >= kUsualVectors && (!heavy || vector_length == 8));
   }
 
   // The longest kernels are compiled once for blocks and clusters, which costs them a branch.
@@ -111,7 +121,10 @@ struct Variant {
   }
 
   // A thread's. Spills cost a fifth of the bandwidth; the occupancy that 80 take, little.
-  constexpr int registers(bool general) const {
+  constexpr int registers(Options options) const {
+    if (has_longest_tile())
+      return access == Access::kAligned && options == Options::kFewest ? 80 : 96;
+    const bool general = options == Options::kAny;
     if (streaming || (vectors == 8 && most_streams > 1)) return 128;
     if (heavy && access == Access::kShifted) return 96;
     return vectors < 3 || (access == Access::kAligned && !general && !heavy) ? 64 : 80;

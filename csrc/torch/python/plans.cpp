@@ -42,20 +42,24 @@ void bind_row_plans(py::module_& module) {
       .def_readwrite("cluster", &PlanRequest::cluster)
       .def_readwrite("block", &PlanRequest::block)
       .def_readwrite("prefetch_rows", &PlanRequest::prefetch_rows)
-      .def_readwrite("staged", &PlanRequest::staged);
+      .def_readwrite("staged", &PlanRequest::staged)
+      .def_readwrite("transposes", &PlanRequest::transposes);
 
   module.def(
       "plan_rows",
       [](int64_t rows, int64_t width, Access access, int element_size, int streams, bool across,
-         bool heavy, int multiprocessors, int max_cluster) {
+         bool result_across, bool heavy, bool plain, int multiprocessors, int max_cluster) {
         RowProblem problem{rows, width, access, element_size, streams, streams};
         problem.across = across;
+        problem.result_across = result_across;
         problem.heavy = heavy;
+        problem.options = plain ? Options::kFewest : Options::kSome;
+        problem.dense_outputs = 1;
         return plan_rows(problem, {multiprocessors, max_cluster > 1, max_cluster}, {});
       },
       py::arg("rows"), py::arg("width"), py::arg("access"), py::arg("element_size"),
-      py::arg("streams"), py::arg("across"), py::arg("heavy"), py::arg("multiprocessors"),
-      py::arg("max_cluster"));
+      py::arg("streams"), py::arg("across"), py::arg("result_across"), py::arg("heavy"),
+      py::arg("plain"), py::arg("multiprocessors"), py::arg("max_cluster"));
   module.def("request_plan", [](const PlanRequest& request) { plan_control().request = request; });
 #ifdef FN_WITH_CUDA
   // Of the current stream.
@@ -89,6 +93,18 @@ void bind_gemm_plans(py::module_& module) {
       .def_readwrite("slices", &GemmRequest::slices)
       .def_readwrite("band", &GemmRequest::band)
       .def_readwrite("workspace_bytes", &GemmRequest::workspace_bytes);
+  py::class_<DirectPlan>(module, "DirectPlan")
+      .def_property_readonly("fragments",
+                             [](const DirectPlan& plan) { return plan.tile.fragments; })
+      .def_readonly("splits", &DirectPlan::splits);
+  py::class_<DirectRequest>(module, "DirectRequest")
+      .def(py::init<>())
+      .def_readwrite("direct", &DirectRequest::direct)
+      .def_readwrite("fragments", &DirectRequest::fragments)
+      .def_readwrite("splits", &DirectRequest::splits);
+  module.def("request_direct_plan",
+             [](const DirectRequest& request) { plan_control().direct_request = request; });
+  module.def("last_direct_plan", [] { return plan_control().last_direct; });
 
   module.def(
       "plan_gemm",

@@ -59,14 +59,13 @@ FN_KERNEL void write_realigned(std::byte* start, const Span& span,
   if (last_column < span.count) write_bytes(start + last_column, last, span.count - last_column);
 }
 
-// With kAligned, the quantised values are known to be whole, aligned vectors of kLength bytes.
-template <bool kAligned, int kLength, class Real, int kSize>
-FN_KERNEL void write_quantized(const Rows& rows, int slot, const Span& span,
-                               const Tile<Real, kSize>& tile) {
+// A word for each vector of kLength values.
+template <int kLength, class Real, int kSize>
+FN_KERNEL auto quantize(DType dtype, const Tile<Real, kSize>& tile) {
   using Word = std::conditional_t<kLength == 8, uint64_t, uint32_t>;
   constexpr int kVectors = kSize / kLength;
   Tile<Word, kVectors> quantized;
-  visit_quantized(rows.dtype(slot), [&]<DType kDType>() {
+  visit_quantized(dtype, [&]<DType kDType>() {
     quantized = Tile<Word, kVectors>::generate([&](int k) -> Word {
       const Real* values = &tile.at[k * kLength];
       if constexpr (kLength == 4)
@@ -75,6 +74,15 @@ FN_KERNEL void write_quantized(const Rows& rows, int slot, const Span& span,
         return uint64_t{pack_quantized<kDType>(values + 4)} << 32 | pack_quantized<kDType>(values);
     });
   });
+  return quantized;
+}
+
+// With kAligned, the quantised values are known to be whole, aligned vectors of kLength bytes.
+template <bool kAligned, int kLength, class Real, int kSize>
+FN_KERNEL void write_quantized(const Rows& rows, int slot, const Span& span,
+                               const Tile<Real, kSize>& tile) {
+  constexpr int kVectors = kSize / kLength;
+  const auto quantized = quantize<kLength>(rows.dtype(slot), tile);
   const int64_t step = kAligned ? 1 : rows.column_step[slot];
   std::byte* start = rows.address(slot, span.row, span.first * step);
   if (kAligned ||
@@ -89,10 +97,12 @@ FN_KERNEL void write_quantized(const Rows& rows, int slot, const Span& span,
     write_realigned(start, span, quantized);
   } else {
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      const int column = ptx::pinned(span.vector(i / kLength)) * kLength + i % kLength;
-      if (column < span.count)
-        start[column * step] = static_cast<std::byte>(quantized.at[i / kLength] >> i % kLength * 8);
+    for (int k = 0; k < kVectors; ++k) {
+      const int first = ptx::pinned(span.vector(k)) * kLength;
+      std::byte* address = start + first * step;
+#pragma unroll
+      for (int i = 0; i < kLength; ++i, address += step)
+        ptx::store_low_byte(address, quantized.at[k] >> i * 8, i < span.count - first);
     }
   }
 }

@@ -12,7 +12,7 @@ namespace fused_norm::cuda {
 
 // Shared memory holds an inbox for each of two parameters and for each streamed operand of each
 // row, and then the slabs. The outputs are dense, and the parameters aligned and the same for all
-// rows. Other operands are read as ShiftedIo reads them.
+// rows. A gate counts as the last streamed operand. Others are read as ShiftedIo reads them.
 template <class T, int kVectors>
 struct StagedIo : ShiftedIo<T, kVectors> {
   using Tile = typename StagedIo::ShiftedIo::Tile;
@@ -28,6 +28,10 @@ struct StagedIo : ShiftedIo<T, kVectors> {
     first_output_ = Op::kResult;
     constexpr int kFirst = std::countr_zero(Op::kParameters.bits);
     first_parameter_ = kFirst;
+    if constexpr (Op::kHeavy) {
+      gate_ = Op::kGate;
+      quantizes_ = this->has(Op::kScale);
+    }
   }
 
   // The block fetches one copy, together with its first streamed operand.
@@ -50,8 +54,7 @@ struct StagedIo : ShiftedIo<T, kVectors> {
   FN_KERNEL Pending request(int slot) const {
     if (!this->has(slot)) return {};
     const auto [source, shift, limit, ragged] = this->reach(slot);
-    std::byte* mine =
-        inbox(Staging::kParameters + slot * blockDim.y + threadIdx.y) + this->offset(0);
+    std::byte* mine = row_inbox(slot);
 #pragma unroll
     for (int k = 0; k <= kVectors; ++k) {
       ptx::copy_to_shared(mine + k * this->stride(), source + k * this->stride(),
@@ -80,6 +83,14 @@ struct StagedIo : ShiftedIo<T, kVectors> {
   }
   FN_KERNEL Tile read(Pending pending) const { return this->widen(stored(pending)); }
 
+  FN_KERNEL void expect(int slot) const { request(slot); }
+  FN_KERNEL Words<kVectors> claim(int slot) const {
+    if (slot != gate_) return stored(this->fetch(slot, ptx::Route::kCached));
+    return stored(Pending{slot, row_inbox(slot) + this->reach(slot).shift});
+  }
+  static FN_KERNEL Words<kVectors> stored(const Words<kVectors>& words) { return words; }
+  FN_KERNEL Tile read(const Words<kVectors>& words) const { return this->widen(words); }
+
   FN_KERNEL void write(int slot, const Tile& tile) const {
     std::byte* mine = slab(slot) + threadIdx.y * row_bytes() + this->offset(0);
     const Words<kVectors> words = this->pack(tile);
@@ -99,25 +110,38 @@ struct StagedIo : ShiftedIo<T, kVectors> {
     }
   }
 
+  FN_KERNEL void write_quantized(int slot, const Tile& tile) const {
+    constexpr int kLength = StagedIo::kLength;
+    const auto quantized = quantize<kLength>(this->rows.dtype(slot), tile);
+    std::byte* mine = slab(slot) + threadIdx.y * row_bytes(slot) + this->column(0);
+#pragma unroll
+    for (int k = 0; k < kVectors; ++k, mine += this->span.lanes * kLength) {
+      const int left = this->span.count - this->column(k * kLength);
+#pragma unroll
+      for (int i = 0; i < kLength; ++i) {
+        if (i < left) mine[i] = static_cast<std::byte>(quantized.at[k] >> 8 * i);
+      }
+    }
+  }
+
   // Follows the last write. TMA takes a slab's whole vectors, and a few lanes its ends.
   template <int kOutputs>
   FN_KERNEL void close() const {
     ptx::publish_to_tma();
     __syncthreads();
     if (thread() >= kWarpSize) return;
-    const int bytes = min(blockDim.y, this->rows.count - first_row()) * row_bytes();
 #pragma unroll
     for (int i = 0; i < kOutputs; ++i) {
       const int slot = first_output_ + i;
       if (!this->has(slot)) continue;
       std::byte* target = destination(slot);
+      const int bytes = min(blockDim.y, this->rows.count - first_row()) * row_bytes(slot);
       const int head =
           min(static_cast<int>(-reinterpret_cast<uintptr_t>(target) % kVectorBytes), bytes);
       const int body = (bytes - head) & -kVectorBytes;
       if (thread() == 0 && body > 0) ptx::copy_to_global(target + head, slab(slot) + head, body);
-      const int at = thread() * kSize + (thread() * kSize < head ? 0 : body);
-      if (at < bytes)
-        *reinterpret_cast<Element*>(target + at) = *reinterpret_cast<Element*>(slab(slot) + at);
+      const int at = thread() + (thread() < head ? 0 : body);
+      if (at < bytes) target[at] = slab(slot)[at];
     }
     ptx::finish_copies();
   }
@@ -132,6 +156,11 @@ struct StagedIo : ShiftedIo<T, kVectors> {
     return staged;
   }
   FN_KERNEL std::byte* inbox(int index) const { return memory() + index * staging_.inbox_bytes; }
+  // This lane's first vector in it.
+  FN_KERNEL std::byte* row_inbox(int slot) const {
+    const int stream = slot == gate_ ? 1 + this->has(1) : slot;
+    return inbox(Staging::kParameters + stream * blockDim.y + threadIdx.y) + this->offset(0);
+  }
   static FN_KERNEL int thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
   // Bytes past a word's boundary.
   static FN_KERNEL uint32_t skew_of(const std::byte* shared) {
@@ -173,8 +202,11 @@ struct StagedIo : ShiftedIo<T, kVectors> {
 
   static FN_KERNEL uint32_t first_row() { return block_of_rows() * blockDim.y; }
   FN_KERNEL int row_bytes() const { return static_cast<int>(this->rows.width) * kSize; }
+  FN_KERNEL int row_bytes(int output) const {
+    return output == first_output_ && quantizes_ ? static_cast<int>(this->rows.width) : row_bytes();
+  }
   FN_KERNEL std::byte* destination(int slot) const {
-    return this->rows.operand[slot].data + uint64_t{first_row()} * row_bytes();
+    return this->rows.operand[slot].data + uint64_t{first_row()} * row_bytes(slot);
   }
   // It lies between vectors as its destination does.
   FN_KERNEL std::byte* slab(int slot) const {
@@ -184,8 +216,10 @@ struct StagedIo : ShiftedIo<T, kVectors> {
   }
 
   Staging staging_;
+  bool quantizes_ = false;
   // Slots, known at compile time.
   int first_output_;
+  int gate_ = -1;
   int first_parameter_;  // beyond the last if there is none
 };
 
