@@ -12,7 +12,8 @@ import torch
 from graph_support import small_model
 from torch.utils._pytree import tree_leaves
 
-from fused_norm.benchmarks import harness, heads, layers, models
+from fused_norm.benchmarks import harness, heads, layers, models, planners
+from fused_norm.benchmarks.decisions import DECISIONS
 from fused_norm.benchmarks.jobs import Job
 
 FOLDER = Path(__file__).parent.parent / "benchmarks"
@@ -55,6 +56,27 @@ def test_sweep():
     process = command("benchmarks", *arguments)
     assert process.returncode == 0, process.stderr
     assert "Furthest behind a peer" in process.stdout
+
+
+def test_every_decision_is_made_of_jobs_and_requests():
+    for decision in DECISIONS:
+        for fields in decision.alternatives:
+            with planners.forced(fields):
+                pass
+        for job in decision.series[-1][:1]:
+            assert harness.BUILDERS[job.operator](job, torch.device("cpu")).moved_bytes > 0
+    with (
+        pytest.raises(ValueError, match="no planner has the field vector"),
+        planners.forced({"vector": 1}),
+    ):
+        pass
+
+
+def test_planners_are_timed_beside_their_alternatives(cuda):
+    job, device = Job("rms_norm", (8, 65536)), torch.device(cuda)
+    found = planners.compare(job, [{"streaming": True}, {"vectors": 1, "cluster": 1}], device)
+    assert [*found.alternatives] == [found.best] == ["streaming=True"]
+    assert found.regret == max(found.chosen / found.alternatives[found.best], 1)
 
 
 def test_every_option_of_the_heads_and_layers(device):

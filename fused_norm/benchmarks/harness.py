@@ -13,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from fused_norm.benchmarks import heads, layers, norms, softmaxes
-from fused_norm.benchmarks.jobs import MISSING_PEERS, Contender, Inputs, Job, missing_peers
+from fused_norm.benchmarks.jobs import MISSING_PEERS, Case, Contender, Inputs, Job, missing_peers
 from fused_norm.timing import replay_time, wall_time
 
 BUILDERS = dict.fromkeys(norms.OPERATORS, norms.case) | softmaxes.BUILDERS
@@ -77,48 +77,69 @@ def compiled(function: Contender) -> Contender:
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
-@torch.no_grad()
-def measure(job: Job, device: torch.device, compile_peer: bool) -> Result:
-    torch.compiler.reset()
-    torch.cuda.empty_cache()  # or the pools of earlier jobs' graphs would stay reserved
-    case = BUILDERS[job.operator](job, device)
-    replayed = device.type == "cuda" and not job.eager
-    rotated = replayed and case.moved_bytes > MAX_CACHED_BYTES
-    count = math.ceil(ROTATED_BYTES / case.moved_bytes) if rotated else 1
-    sets = [case.make_inputs() for _ in range(count)]
+class Timer:
+    """Times contenders on one job's inputs."""
 
-    def time(contender: Contender, sets: list[Inputs]) -> float:
-        calls = [partial(contender, **inputs) for inputs in sets]
-        if replayed:
-            return replay_time(calls, max(2 * count, 6) if rotated else 100)
-        return wall_time(calls[0], device)
+    def __init__(self, job: Job, case: Case, device: torch.device) -> None:
+        self.device = device
+        self.replayed = device.type == "cuda" and not job.eager
+        rotated = self.replayed and case.moved_bytes > MAX_CACHED_BYTES
+        count = math.ceil(ROTATED_BYTES / case.moved_bytes) if rotated else 1
+        self.length = max(2 * count, 6) if rotated else 100
+        self.sets = [case.make_inputs() for _ in range(count)]
 
-    if case.ceiling is None:
-        copied = partial(torch.randn, max(case.moved_bytes // 8, 1), device=device)
+    @torch.no_grad()
+    def __call__(self, contender: Contender, sets: list[Inputs] | None = None) -> float:
+        calls = [partial(contender, **inputs) for inputs in sets or self.sets]
+        if self.replayed:
+            return replay_time(calls, self.length)
+        return wall_time(calls[0], self.device)
+
+    def copy(self, moved_bytes: int) -> float:
+        copied = partial(torch.randn, max(moved_bytes // 8, 1), device=self.device)
         # On the CPU, a large new tensor would time the kernel's zeroing of pages.
-        names = ("input", "out") if device.type == "cpu" else ("input",)
-        ceiling = time(torch.neg, [{name: copied() for name in names} for _ in sets])
-    else:
-        ceiling = time(case.ceiling, sets)
-    result = Result(job, case.moved_bytes, ceiling)
-    for mode, contender in case.ours.items():
-        contender = compiled(contender) if job.interface == "compile" else contender
-        error = result.errors[mode] = case.error(mode, contender(**sets[0]), sets[0])
-        if not error <= 1:
-            raise AssertionError(f"{job.label}, {mode}: the error is {error} times the allowed")
-        result.ours[mode] = time(contender, sets)
-    result.errors["eager"] = case.error("default", case.eager(**sets[0]), sets[0])
-    peers = {"eager": case.eager}
-    if job.interface == "compile" or (compile_peer and not job.eager):
-        peers["compile"] = compiled(case.eager)
-    for name, contender in (peers | case.peers).items():
-        try:
-            contender(**sets[0])
-        except (RuntimeError, ValueError, AssertionError) as error:  # a shape past its limits
-            result.refused[name] = str(error).strip().split("\n")[0]
-        else:
-            result.peers[name] = time(contender, sets)
-    return result
+        names = ("input", "out") if self.device.type == "cpu" else ("input",)
+        return self(torch.neg, [{name: copied() for name in names} for _ in self.sets])
+
+
+class Trial:
+    """A job whose contenders have been compiled and checked."""
+
+    @torch.no_grad()
+    def __init__(self, job: Job, device: torch.device, compile_peer: bool) -> None:
+        self.job, self.device = job, device
+        case = self.case = BUILDERS[job.operator](job, device)
+        inputs = case.make_inputs()
+        self.ours = {
+            mode: compiled(contender) if job.interface == "compile" else contender
+            for mode, contender in case.ours.items()
+        }
+        self.errors: dict[str, float] = {}
+        for mode, contender in self.ours.items():
+            error = self.errors[mode] = case.error(mode, contender(**inputs), inputs)
+            if not error <= 1:
+                raise AssertionError(f"{job.label}, {mode}: the error is {error} times the allowed")
+        self.errors["eager"] = case.error("default", case.eager(**inputs), inputs)
+        self.peers = {"eager": case.eager}
+        if job.interface == "compile" or (compile_peer and not job.eager):
+            self.peers["compile"] = compiled(case.eager)
+        self.peers |= case.peers
+        self.refused: dict[str, str] = {}
+        for name, contender in [*self.peers.items()]:
+            try:
+                contender(**inputs)
+            except Exception as error:  # past its limits, for which each has errors of its own
+                self.refused[name] = str(error).strip().split("\n")[0]
+                del self.peers[name]
+
+    def time(self) -> Result:
+        case = self.case
+        torch.cuda.empty_cache()  # or the pools of earlier jobs' graphs would stay reserved
+        timer = Timer(self.job, case, self.device)
+        ceiling = timer(case.ceiling) if case.ceiling else timer.copy(case.moved_bytes)
+        ours = {mode: timer(contender) for mode, contender in self.ours.items()}
+        peers = {name: timer(contender) for name, contender in self.peers.items()}
+        return Result(self.job, case.moved_bytes, ceiling, ours, peers, self.errors, self.refused)
 
 
 def run(
@@ -138,7 +159,8 @@ def run(
     if device.type != "cuda":
         MISSING_PEERS["Liger, FlashInfer and QuACK"] = "they need a GPU"
     for job in tqdm(list(jobs), leave=False):
-        results.append(measure(job, device, compiles))
+        torch.compiler.reset()
+        results.append(Trial(job, device, compiles).time())
         if verbose:
             tqdm.write(str(results[-1]))
         if json_path:

@@ -12,7 +12,9 @@ MAX_FLASHINFER_WIDTH = 57000  # its row must fit shared memory
 
 
 def peers(job: Job, device: torch.device) -> dict[str, Contender]:
-    if not job.operator.startswith("skip") or job.layout not in ("dense", "offset"):
+    if not job.operator.startswith("skip"):
+        return _without_skip(job) if device.type == "cuda" and not job.eager else {}
+    if job.layout not in ("dense", "offset"):
         return {}
     if device.type == "cpu":
         return {} if job.options else _onnxruntime(job)
@@ -21,6 +23,22 @@ def peers(job: Job, device: torch.device) -> dict[str, Contender]:
     if set(job.options) == {"sum", "fp8", "static"} and "rms" in job.operator:
         return _quantizing(job, device)
     return {} if set(job.options) - {"sum"} else _on_gpu(job)
+
+
+def _without_skip(job: Job) -> dict[str, Contender]:
+    others = set(job.options) - {"float32_weight"}
+    if job.layout != "dense" or not (quack := optional("quack.rmsnorm")):
+        return {}
+    if "rms" in job.operator and others <= {"gemma"}:
+        return {
+            "QuACK": lambda input, weight: quack.rmsnorm_fwd(
+                input, weight, eps=EPS, weight_offset=float(job.has("gemma"))
+            )
+        }
+    # Its LayerNorm takes only float32 parameters.
+    if not others and (job.has("float32_weight") or job.dtype == torch.float32):
+        return {"QuACK": lambda input, weight, bias: quack.layernorm_fwd(input, weight, bias, EPS)}
+    return {}
 
 
 def _quantizing(job: Job, device: torch.device) -> dict[str, Contender]:
