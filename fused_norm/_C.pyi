@@ -1,4 +1,7 @@
+from collections.abc import Callable
 from typing import Any
+
+shortcuts: dict[str, Callable[[Callable[..., Any]], Callable[..., Any]]]
 
 def norm(*arguments: Any) -> Any: ...
 def kinds(*arguments: Any) -> bytes | None: ...

@@ -1,18 +1,23 @@
 """Sends a call straight to the extension, or to its registered operator.
 
 The operator serves whatever PyTorch must see: tracing, tensor subclasses, modes and profilers.
+
+Dynamo guards every function, module and builtin that it meets here, and checks those guards at each
+compiled call. So an ordinary call's path uses few, and reaches no other module of ours.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import SymInt, Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fused_norm import _floats, _jagged, _operators
+from fused_norm import _floats, _jagged, _operators  # noqa: F401 (_floats registers rules)
 from fused_norm._extension import _C
 from fused_norm._operators import NormArguments as NormArguments
+
+_OVERLOADS = {name: getattr(torch.ops.fused_norm, name).default for name in _C.shortcuts}
 
 
 class Quantize(NamedTuple):
@@ -43,16 +48,11 @@ def norm(quantize: Quantize | None, rotary: Rotary | None, *arguments: Any) -> A
     """Takes `out`, `in_place` and then the fields of `NormArguments`, up to those of `quantize`."""
     if quantize is not None or rotary is not None:
         return _with_bundles(quantize, rotary, arguments)
-    if is_dynamo_compiling():
-        arguments = _floats.as_constants(arguments)
-    elif (result := _C.norm(*arguments)) is not None:
+    if not is_dynamo_compiling() and (result := _C.norm(*arguments)) is not None:
         return result
-    call = NormArguments(*arguments[2:])
-    if isinstance(call.normalized_shape, (int, torch.SymInt)):
-        call = call._replace(normalized_shape=(call.normalized_shape,))
-    rules = _rules_for(arguments)
-    run = _operators.norm if rules is None else rules.norm
-    return _unwrapped(run(arguments[0], arguments[1], call))
+    if isinstance(shape := arguments[7], (int, SymInt)):
+        arguments = (*arguments[:7], (shape,), *arguments[8:])
+    return _through_operator("norm", arguments[2:], arguments[0], arguments[1])
 
 
 def is_rotary(argument: object) -> bool:
@@ -85,33 +85,44 @@ def _with_bundles(
 
 def functional(name: str, *arguments: Any) -> Any:
     """Runs an operator that writes to none of its arguments."""
-    if is_dynamo_compiling():
-        arguments = _floats.as_constants(arguments)
-    elif (result := getattr(_C, name)(*arguments)) is not None:
+    if not is_dynamo_compiling() and (result := getattr(_C, name)(*arguments)) is not None:
         return result
-    listed = [item for each in arguments if isinstance(each, list) for item in each]
-    if (rules := _rules_for([*arguments, *listed])) is not None:
-        if not hasattr(rules, name):
-            raise RuntimeError(f"{name}: the linear functions take no nested tensor or DTensor")
-        return _unwrapped(getattr(rules, name)(*arguments))
-    return _unwrapped(getattr(torch.ops.fused_norm, name).default(*arguments))
+    return _through_operator(name, arguments, None, False)
 
 
-def is_sharded(argument: object) -> bool:
-    """Whether it is a DTensor, whose module takes a second to import."""
-    return isinstance(argument, Tensor) and hasattr(argument, "device_mesh")
+def _through_operator(name: str, given: Sequence[Any], out: Tensor | None, in_place: bool) -> Any:
+    arguments = _as_constants(given) if is_dynamo_compiling() else given
+    rules = _rules_for((out, *arguments))
+    if rules is None and out is None and not in_place:
+        outputs = _OVERLOADS[name](*arguments)
+    elif name == "norm":
+        outputs = (rules or _operators).norm(out, in_place, NormArguments(*arguments))
+    elif hasattr(rules, name):
+        outputs = getattr(rules, name)(*arguments)
+    else:
+        raise RuntimeError(f"{name}: the linear functions take no nested tensor or DTensor")
+    return outputs[0] if len(outputs) == 1 else (*outputs,)
+
+
+def _as_constants(arguments: Sequence[Any]) -> Sequence[Any]:
+    """Makes floats constants of Dynamo's graph; `_floats` says why."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return [guard_scalar(each) if isinstance(each, float) else each for each in arguments]
 
 
 def _rules_for(arguments: Sequence[Any]) -> Any:
     """The module that has each operator for nested tensors or DTensors, if the call has those."""
-    if any(_jagged.is_nested(argument) for argument in arguments):
-        return _jagged
-    if any(is_sharded(argument) for argument in arguments):
-        from fused_norm import _sharded
+    rules: Any = None
+    for argument in arguments:
+        for each in argument if isinstance(argument, list) else (argument,):
+            if not isinstance(each, Tensor):
+                continue
+            if each.is_nested:
+                return _jagged
+            # DTensor's module takes a second to import.
+            if type(each) is not Tensor and hasattr(each, "device_mesh"):
+                from fused_norm import _sharded
 
-        return _sharded
-    return None
-
-
-def _unwrapped(outputs: Sequence[Any]) -> Any:
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+                rules = _sharded
+    return rules

@@ -3,6 +3,8 @@
 A Python float that changes between calls becomes an input of that graph. The operators take only
 constants, so AOT autograd bakes in the value, but its cache knows the graph alone and would serve
 that code for every other value. A constant in the graph is part of the cache's key.
+
+The functions call `guard_scalar` on theirs while Dynamo traces them. This module does the rest.
 """
 
 import sys
@@ -12,13 +14,6 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from fused_norm._operators import NAMES
-
-
-def as_constants(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """For the functions, while Dynamo traces them."""
-    from torch.fx.experimental.symbolic_shapes import guard_scalar
-
-    return tuple(guard_scalar(each) if isinstance(each, float) else each for each in arguments)
 
 
 def _specializing(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_norm import _extension  # noqa: F401 (registers the operators)
+from fused_norm._extension import _C
 
 NAMES = (
     "norm",
@@ -21,6 +21,21 @@ NAMES = (
     "norm_linear",
     "linear_skip",
 )
+
+
+def _install_shortcuts() -> None:
+    """Lets ordinary calls of the functional operators skip the dispatcher, as the functions' do.
+
+    Compiled and exported graphs call these, and converting their many arguments takes PyTorch
+    longer than a small kernel runs. `_op` is what an overload calls. It is also its hash, so this
+    comes before any other use.
+    """
+    for name, shortcut in _C.shortcuts.items():
+        overload = getattr(torch.ops.fused_norm, name).default
+        overload._op = shortcut(overload._op)
+
+
+_install_shortcuts()
 
 
 def _named_tuple(name: str, operator: str) -> Any:

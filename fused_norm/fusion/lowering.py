@@ -1,4 +1,4 @@
-"""How Inductor's generated code calls the norms: past the dispatcher, or over dead operands."""
+"""Has Inductor's generated code write a large norm's results over its dead operands."""
 
 from typing import Any
 
@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 from torch._inductor import config, ir
 from torch._inductor.lowering import fallback_handler, register_lowering
-from torch._inductor.select_algorithm import extern_kernels
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 
-from fused_norm import _dispatch
 from fused_norm._dispatch import NormArguments
 from fused_norm.fusion import costs, nodes, ordering
 from fused_norm.fusion.nodes import first, name, value
@@ -28,24 +26,12 @@ def mark(graph: Graph) -> None:
         node.meta[_MARK] = True
 
 
-def _call(*arguments: Any) -> tuple[Tensor, ...]:
-    outputs = _dispatch.norm(None, None, None, False, *arguments)
-    return outputs if isinstance(outputs, tuple) else (outputs,)
-
-
-extern_kernels.fused_norm = _call  # type: ignore[attr-defined]
-
-
 def _lower(*args: Any, **kwargs: Any) -> Any:
     node = V.graph.current_node
     ours = node.meta.get(_MARK) and not (kwargs or V.graph.cpp_wrapper or config.fx_wrapper)
     if ours and (outputs := _in_place(node, NormArguments(*args))):
         return outputs
-    outputs = fallback_handler(_OPERATORS.norm.default)(*args, **kwargs)
-    if ours:
-        kernel = ir.ExternKernel.unwrap_storage_for_input(outputs[0]).inputs[0]  # type: ignore[attr-defined]
-        kernel.python_kernel_name = "extern_kernels.fused_norm"
-    return outputs
+    return fallback_handler(_OPERATORS.norm.default)(*args, **kwargs)
 
 
 register_lowering(_OPERATORS.norm.default, type_promotion_kind=None)(_lower)

@@ -12,16 +12,20 @@
 
 namespace fused_norm {
 
-// Fills a call's fields from Python objects, in order. Fields beyond them keep their defaults.
+// Fills a call's fields from Python objects, and then from keywords that are in the fields' order.
+// Other fields keep their defaults.
 class ArgumentReader {
  public:
-  ArgumentReader(PyObject* const* objects, Py_ssize_t count)
-      : next_(objects), end_(objects + count) {}
+  ArgumentReader(PyObject* const* objects, Py_ssize_t count, PyObject* keywords = nullptr)
+      : next_(objects),
+        end_(objects + count),
+        keywords_(keywords),
+        unread_(keywords == nullptr ? 0 : PyDict_GET_SIZE(keywords)) {}
 
   template <class T>
   void operator()(const Parameter& parameter, T& field) {
-    if (next_ == end_) return;
-    culprit_ = *next_++;
+    culprit_ = next_ == end_ ? take_keyword(parameter) : *next_++;
+    if (culprit_ == nullptr) return;
     expected_ = nullptr;
     read(culprit_, field);
     if (expected_ != nullptr && error_.empty()) {
@@ -46,7 +50,24 @@ class ArgumentReader {
     TORCH_CHECK_TYPE(error_.empty(), function, ": ", error_);
   }
 
+  // Whether every argument was read, and none is mistyped or missing.
+  bool fits_schema() const { return next_ == end_ && unread_ == 0 && !missing_ && error_.empty(); }
+
  private:
+  PyObject* take_keyword(const Parameter& parameter) {
+    Py_ssize_t place = place_;
+    PyObject* name = nullptr;
+    PyObject* value = nullptr;
+    if (unread_ > 0 && PyDict_Next(keywords_, &place, &name, &value) != 0 &&
+        PyUnicode_Check(name) && PyUnicode_CompareWithASCIIString(name, parameter.name) == 0) {
+      place_ = place;
+      --unread_;
+      return value;
+    }
+    missing_ |= parameter.need != Need::kOptional;
+    return nullptr;
+  }
+
   void read(PyObject* object, at::Tensor& field) {
     if (object == Py_None) return;
     if (!THPVariable_CheckExact(object)) {
@@ -131,12 +152,40 @@ class ArgumentReader {
 
   PyObject* const* next_;
   PyObject* const* end_;
+  PyObject* keywords_;
+  Py_ssize_t unread_;     // keywords
+  Py_ssize_t place_ = 0;  // of the next one
+  bool missing_ = false;
   c10::DispatchKeySet keys_;
   bool special_ = false;
   const char* expected_ = nullptr;
   PyObject* culprit_ = nullptr;  // if `expected_` is set
   std::string error_;
 };
+
+template <class Call>
+Tensors run_past_dispatcher(Call& call, const Tensors& tracked = {}, const Tensors& targets = {}) {
+  const pybind11::gil_scoped_release release;
+  const auto run = [&] {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    return call.run();
+  };
+  Tensors outputs = tracked.empty() ? run() : forward_only(call.name(), tracked, run);
+  bump_versions(targets);
+  return outputs;
+}
+
+// A new pybind11::tuple or pybind11::list.
+template <class Sequence>
+PyObject* wrap_all(Tensors outputs) {
+  Sequence sequence(outputs.size());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    PyObject* tensor = THPVariable_Wrap(std::move(outputs[i]));
+    if (tensor == nullptr) return nullptr;
+    PySequence_Fast_ITEMS(sequence.ptr())[i] = tensor;
+  }
+  return sequence.release().ptr();
+}
 
 // Runs a call that has been read. Returns one tensor, a tuple of several, or None if the call
 // must go through its registered operator.
@@ -149,25 +198,9 @@ PyObject* run_eagerly(Call& call, const ArgumentReader& reader, const Tensors& t
       (!tracked.empty() || std::any_of(targets.begin(), targets.end(), is_tracked))) {
     Py_RETURN_NONE;
   }
-
-  Tensors outputs;
-  {
-    const pybind11::gil_scoped_release release;
-    const auto run = [&] {
-      const at::AutoDispatchBelowADInplaceOrView guard;
-      return call.run();
-    };
-    outputs = tracked.empty() ? run() : forward_only(call.name(), tracked, run);
-    bump_versions(targets);
-  }
+  Tensors outputs = run_past_dispatcher(call, tracked, targets);
   if (outputs.size() == 1) return THPVariable_Wrap(std::move(outputs[0]));
-  pybind11::tuple tuple(outputs.size());
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    PyObject* tensor = THPVariable_Wrap(std::move(outputs[i]));
-    if (tensor == nullptr) return nullptr;
-    PyTuple_SET_ITEM(tuple.ptr(), i, tensor);
-  }
-  return tuple.release().ptr();
+  return wrap_all<pybind11::tuple>(std::move(outputs));
 }
 
 }  // namespace fused_norm
