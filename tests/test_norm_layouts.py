@@ -10,9 +10,12 @@ from support import (
     assert_all_same_bits,
     assert_same_bits,
     check,
+    check_codes,
     operands,
     run,
 )
+
+from fused_norm import Quantize
 
 import fused_norm
 
@@ -131,6 +134,25 @@ def test_empty(device, kind, shape):
 def test_more_rows_than_a_grid_dimension(device, shape):
     x, s, w, _ = operands(shape, torch.float16, device).values()
     check("rms", x, s[0], weight=w)
+
+
+@pytest.mark.parametrize("width", [5, 37, 96, 300])
+@pytest.mark.parametrize("wide_weight", [False, True])
+def test_hard_rows_among_narrow_ones(device, dtype, kind, width, wide_weight):
+    """The CPU takes narrow rows several at a time, and hard ones apart from those."""
+    tensors = operands((3, 21, width), dtype, device, kind)
+    x, skip = tensors.pop("input")[:, :19], tensors.pop("skip")[:, :19]
+    x[:, 2::5] += 200
+    tensors["weight"] = tensors["weight"].to(torch.float32 if wide_weight else dtype)
+    x[1, 17] = torch.randn(width, device=device).clamp(-4, 4) * (torch.finfo(dtype).max / 64)
+    result = check(kind, x, skip, **tensors)
+    pairs = zip(x.flatten(0, 1), skip.flatten(0, 1), strict=True)
+    assert_same_bits(
+        torch.stack([run(kind, *row, **tensors) for row in pairs]), result.flatten(0, 1)
+    )
+    check_codes(kind, x, skip, quantize=Quantize(torch.int8), **tensors)
+    total = x + skip
+    assert_all_same_bits(SKIP_NORM_[kind](x, skip, **tensors), (result, total))
 
 
 def test_bits_do_not_depend_on_the_batch(device, kind):

@@ -165,7 +165,40 @@ def test_autograd_notices_writes(device, direct):
 def test_profiler_sees_the_operator():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         fused_norm.rms_norm(torch.ones(2, 8), 8)
-    assert "fused_norm::norm" in {event.name for event in profile.events()}
+        ops.softmax.default(torch.ones(2, 8), -1)
+    names = {event.name for event in profile.events()}
+    assert names >= {"fused_norm::norm", "fused_norm::softmax"}
+
+
+def outcome(operator, args, kwargs):
+    try:
+        outputs = operator(*args, **kwargs)
+    except (RuntimeError, TypeError, IndexError) as error:
+        return type(error)
+    return type(outputs), [(each.tolist(), each.requires_grad) for each in outputs]
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs"),
+    [
+        ((-1,), {}),
+        ((0, 2.0), {"log": True}),
+        ((), {"dim": 0, "scale": 2, "softcap": 3.0}),
+        ((), {"softcap": 3.0, "dim": 0}),  # out of order
+        ((0,), {"dim": 1}),
+        ((0,), {"unknown": 1}),
+        ((), {}),
+        ((5,), {}),
+        (("0",), {}),
+        ((0, 1.0, None, None, False, False, None, False, None, "one too many"), {}),
+        ((0, 1.0, torch.ones(3, requires_grad=True)), {}),
+        ((0, 1.0, torch.arange(3.0)._neg_view()), {}),
+    ],
+    ids=str,
+)
+def test_an_overloads_shortcut_does_what_the_dispatcher_does(args, kwargs):
+    args = torch.randn(2, 3), *args
+    assert outcome(ops.softmax.default, args, kwargs) == outcome(ops.softmax, args, kwargs)
 
 
 def test_inference_mode_and_meta_tensors(device):

@@ -22,7 +22,9 @@ void transpose(const cpu::Matrix& source, const cpu::Matrix& target, int64_t row
 }  // namespace
 
 AcrossBlocks::AcrossBlocks(const Rows& rows, Features outputs)
-    : rows_(rows), outputs_(outputs), reserved_((rows.width * 8 / kLine + 4) * kLine) {
+    : rows_(rows),
+      outputs_(outputs),
+      reserved_(std::max<int64_t>((rows.width * 8 / kLine + 4) * kLine, cpu::kBlockBytes)) {
   int64_t bytes = 0;  // of a row
   for (int slot = 0; slot < kFirstStatistic; ++slot) {
     if (!rows.features.has(slot) || rows.dtype(slot) > DType::kFloat32) continue;

@@ -47,9 +47,8 @@ void pack_rows(const Panel& b, float* panel) {
       Tile<float> words = read_line<T>(b.at(k, n), b.n_step, b.columns - n);
       if (b.paired) {
         const Tile<float> odd = read_line<T>(b.at(k + 1, n), b.n_step, b.columns - n);
-        for (const int i : {0, 1}) {
-          words[i] = std::bit_cast<Floats>(std::bit_cast<Words>(words[i]) >> 16) | odd[i];
-        }
+        words = {std::bit_cast<Floats>(std::bit_cast<Words>(words.low) >> 16) | odd.low,
+                 std::bit_cast<Floats>(std::bit_cast<Words>(words.high) >> 16) | odd.high};
       }
       words.store(panel + n);
     }
@@ -71,7 +70,8 @@ Floats add_products(const Floats& sums, const Floats& a, const Floats& b) {
 
 template <bool kPaired>
 Tile<float> add_products(const Tile<float>& sums, const Tile<float>& a, const Tile<float>& b) {
-  return {add_products<kPaired>(sums[0], a[0], b[0]), add_products<kPaired>(sums[1], a[1], b[1])};
+  return {add_products<kPaired>(sums.low, a.low, b.low),
+          add_products<kPaired>(sums.high, a.high, b.high)};
 }
 
 // Rows of a, `pitch` words apart, and some columns of a panel and of its sums.
@@ -181,7 +181,7 @@ template <class T, int kRows, bool kPaired>
 #pragma GCC unroll 8
     for (int i = 0; i < kRows * kColumns; ++i) {
       sums[i / kColumns * Panel::kColumns + n + i % kColumns] =
-          at::vec::vec_reduce_all<float>(std::plus<>(), lanes[i][0] + lanes[i][1]);
+          at::vec::vec_reduce_all<float>(std::plus<>(), lanes[i].low + lanes[i].high);
     }
   }
 }

@@ -1,4 +1,4 @@
-// Conversions between elements in memory and tiles of two SIMD vectors.
+// Conversions between elements in memory and tiles.
 #pragma once
 
 #include <ATen/cpu/vec/functional.h>
@@ -13,6 +13,7 @@
 
 #include "rows/cpu/exponential.h"
 #include "rows/cpu/partial.h"
+#include "rows/cpu/tile.h"
 #include "rows/ops/quantize.h"
 
 // Inlines all that it calls, and is itself compiled once.
@@ -28,9 +29,6 @@
 
 namespace fused_norm::cpu::CPU_CAPABILITY {
 
-template <class Real>
-using Tile = at::vec::VectorizedN<Real, 2>;
-
 // Conversions between a tile of Real and as many contiguous elements of T.
 template <class Real, class T>
 struct Codec {
@@ -40,16 +38,16 @@ struct Codec {
 
   static Tile<Real> load(const T* source) {
     if constexpr (std::is_same_v<T, Real>) {
-      return Tile<Real>::loadu(source);
+      return Tile<Real>::load(source);
     } else if constexpr (std::is_same_v<Real, float>) {
       Tile<float> tile;
-      at::vec::load_to_float(source, tile[0]);
-      at::vec::load_to_float(source + kSize / 2, tile[1]);
+      at::vec::load_to_float(source, tile.low);
+      at::vec::load_to_float(source + kSize / 2, tile.high);
       return tile;
     } else {
       std::array<Real, kSize> values;
       for (int i = 0; i < kSize; ++i) values[i] = static_cast<Via>(source[i]);
-      return Tile<Real>::loadu(values.data());
+      return Tile<Real>::load(values.data());
     }
   }
 
@@ -57,7 +55,7 @@ struct Codec {
     if constexpr (std::is_same_v<T, Real>) {
       tile.store(target);
     } else if constexpr (std::is_same_v<Real, float>) {
-      at::vec::convert_from_float<T>(tile[0], tile[1]).store(target);
+      at::vec::convert_from_float<T>(tile.low, tile.high).store(target);
     } else {
       std::array<Real, kSize> values;
       tile.store(values.data());
@@ -70,7 +68,7 @@ struct Codec {
       return tile;
     } else if constexpr (std::is_same_v<Real, float>) {
       const auto [low, high] =
-          at::vec::convert_to_float<T>(at::vec::convert_from_float<T>(tile[0], tile[1]));
+          at::vec::convert_to_float<T>(at::vec::convert_from_float<T>(tile.low, tile.high));
       return {low, high};
     } else {
       std::array<T, kSize> values;
@@ -95,12 +93,12 @@ struct PairCodec {
     const auto high = [](const Floats& x) {
       return nearest(Floats::blendv(Floats(NAN), x, x == x));
     };
-    std::bit_cast<Packed>(high(tile[0]) >> 16 | (high(tile[1]) & kHigh)).store(target);
+    std::bit_cast<Packed>(high(tile.low) >> 16 | (high(tile.high) & kHigh)).store(target);
   }
   // For values computed from bfloat16 operands alone, whose NaNs have no low bits set.
   static Tile<float> round(const Tile<float>& tile) {
-    return {std::bit_cast<Floats>(nearest(tile[0]) & kHigh),
-            std::bit_cast<Floats>(nearest(tile[1]) & kHigh)};
+    return {std::bit_cast<Floats>(nearest(tile.low) & kHigh),
+            std::bit_cast<Floats>(nearest(tile.high) & kHigh)};
   }
 
   // The nearest bfloat16, ties to even, in the high half of each word.
@@ -125,7 +123,7 @@ struct ByteCodec {
   }
 };
 
-// A row's last `count` elements, and zeros after them. VectorizedN's own loadu would give ones.
+// A row's last `count` elements, and zeros after them.
 template <class Real, class Codec, class T>
 FN_INLINE_ON_AVX Tile<Real> load_tail(const T* source, int count) {
   constexpr int kSize = Tile<Real>::size();
@@ -150,41 +148,63 @@ FN_INLINE_ON_AVX void store_tail(T* target, int count, Tile<Real> tile) {
   }
 }
 
-template <class Real, class Codec, class T>
-FN_OUT_OF_LINE Tile<Real> gather(const std::byte* source, int64_t step, int count) {
-  std::array<T, Tile<Real>::size()> values{};
-  for (int i = 0; i < count; ++i) values[i] = *reinterpret_cast<const T*>(source + i * step);
-  return Codec::load(values.data());
+template <size_t kBytes>
+FN_OUT_OF_LINE void copy_strided(void* target, int64_t target_step, const void* source,
+                                 int64_t source_step, int count) {
+#pragma GCC unroll 4
+  for (int i = 0; i < count; ++i) {
+    std::memcpy(static_cast<std::byte*>(target) + i * target_step,
+                static_cast<const std::byte*>(source) + i * source_step, kBytes);
+  }
 }
 
-template <class Real, class Codec, class T>
-FN_OUT_OF_LINE void scatter(std::byte* target, int64_t step, int count, Tile<Real> tile) {
-  std::array<T, Tile<Real>::size()> values;
-  Codec::store(values.data(), tile);
-  for (int i = 0; i < count; ++i) *reinterpret_cast<T*>(target + i * step) = values[i];
+// No vector register survives a call. So the calls for elements with gaps are marked as rare, and
+// are handed no tile: else the loops around them keep their tiles on the stack for any elements.
+template <class T>
+bool has_gaps(int64_t step) {
+  return __builtin_expect_with_probability(step != sizeof(T), 1, 0.001) != 0;
 }
 
 // Up to a tile of elements that lie `step` bytes apart.
 template <class Real, class Codec, class T>
 Tile<Real> load_elements(const std::byte* source, int64_t step, int count) {
-  if (step != sizeof(T)) return gather<Real, Codec, T>(source, step, count);
   const auto* elements = reinterpret_cast<const T*>(source);
+  T gathered[Tile<Real>::size()];
+  if (has_gaps<T>(step)) {
+    copy_strided<sizeof(T)>(gathered, sizeof(T), source, step, count);
+    elements = gathered;
+  }
   return count < Tile<Real>::size() ? load_tail<Real, Codec>(elements, count)
                                     : Codec::load(elements);
 }
 
 template <class Real, class Codec, class T>
 void store_elements(std::byte* target, int64_t step, int count, const Tile<Real>& tile) {
-  if (step != sizeof(T)) return scatter<Real, Codec, T>(target, step, count, tile);
-  auto* elements = reinterpret_cast<T*>(target);
+  T scattered[Tile<Real>::size()];
+  T* elements = has_gaps<T>(step) ? scattered : reinterpret_cast<T*>(target);
   count < Tile<Real>::size() ? store_tail<Real, Codec>(elements, count, tile)
                              : Codec::store(elements, tile);
+  if (has_gaps<T>(step)) copy_strided<sizeof(T)>(target, step, scattered, sizeof(T), count);
 }
 
-template <class Real>
-FN_OUT_OF_LINE void scatter_bytes(std::byte* target, int64_t step, int count,
-                                  std::array<std::byte, Tile<Real>::size()> bytes) {
-  for (int i = 0; i < count; ++i) target[i * step] = bytes[i];
+// Each word holds a byte.
+template <int kVectors>
+auto narrow_to_bytes(const Words (&words)[kVectors]) {
+  using Bytes [[gnu::vector_size(sizeof(Floats) / 4)]] = uint8_t;
+  using Result = std::array<std::byte, kVectors * sizeof(Bytes)>;
+#ifdef CPU_CAPABILITY_AVX2
+  if constexpr (kVectors == 2) {  // GCC's own conversion takes twice the shuffles
+    const __m256i shorts =
+        _mm256_packus_epi32(std::bit_cast<__m256i>(words[0]), std::bit_cast<__m256i>(words[1]));
+    const __m128i bytes =
+        _mm_packus_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256(shorts, 1));
+    return std::bit_cast<Result>(_mm_shuffle_epi32(bytes, 0xd8));
+  }
+#endif
+  Bytes bytes[kVectors];
+#pragma GCC unroll 2
+  for (int i = 0; i < kVectors; ++i) bytes[i] = __builtin_convertvector(words[i], Bytes);
+  return std::bit_cast<Result>(bytes);
 }
 
 // Quantises a tile's first `count` values, and writes them `step` bytes apart.
@@ -192,25 +212,22 @@ template <class Real>
 FN_INLINE_ON_AVX void store_quantized(std::byte* target, int64_t step, int count, DType dtype,
                                       Tile<Real> tile) {
   using Native [[gnu::vector_size(sizeof(Floats))]] = float;
-  using Bytes [[gnu::vector_size(sizeof(Floats) / 4)]] = uint8_t;
   constexpr int kSize = Tile<Real>::size();
   constexpr int kVectors = kSize / Floats::size();
   Native values[kVectors];
-  Bytes quantized[kVectors];
+  Words quantized[kVectors];
   Codec<Real, float>::store(reinterpret_cast<float*>(values), tile);
   visit_quantized(dtype, [&]<DType kDType>() {
 #pragma GCC unroll 2
-    for (int i = 0; i < kVectors; ++i) {
-      quantized[i] = __builtin_convertvector(encode<kDType, Words>(values[i]), Bytes);
-    }
+    for (int i = 0; i < kVectors; ++i) quantized[i] = encode<kDType, Words>(values[i]);
   });
-  if (step != 1 || count < kSize) {
-    return scatter_bytes<Real>(target, step, count,
-                               std::bit_cast<std::array<std::byte, kSize>>(quantized));
+  const auto bytes = narrow_to_bytes(quantized);
+  if (has_gaps<std::byte>(step)) {
+    const auto scattered = bytes;
+    return copy_strided<1>(target, step, scattered.data(), 1, count);
   }
-#pragma GCC unroll 2
-  for (int i = 0; i < kVectors; ++i)
-    std::memcpy(target + i * sizeof(Bytes), quantized + i, sizeof(Bytes));
+  if (count < kSize) return store_in_pieces<kSize / 2>(target, bytes.data(), count);
+  std::memcpy(target, bytes.data(), kSize);
 }
 
 }  // namespace fused_norm::cpu::CPU_CAPABILITY

@@ -61,20 +61,22 @@ struct IoBase : StepwiseArithmetic<Derived> {
   }
 
   // While one row is stored, memory would otherwise have no reads under way.
-  void prefetch_next_row(int slot) const {
+  void prefetch_row(int slot, int64_t ahead) const {
     if (!has(slot)) return;
-    const int64_t size =
-        Derived::kElementSize != 0 ? Derived::kElementSize : size_of(rows.dtype(slot));
-    const std::byte* next = starts[slot] + rows.operand[slot].step[0] + first * size;
+    constexpr int kKnown = Derived::kElementSize;
+    const std::byte* next = starts[slot] + ahead * rows.operand[slot].step[0] +
+                            first * (kKnown != 0 ? kKnown : rows.column_step[slot]);
     __builtin_prefetch(next, 0, 2);
-    if (kSize * size > 64) __builtin_prefetch(next + 64, 0, 2);
+    if (kSize * (kKnown != 0 ? kKnown : sizeof(Real)) > 64) __builtin_prefetch(next + 64, 0, 2);
   }
 
-  static Tile exp(const Tile& x) { return {exponential(x[0]), exponential(x[1])}; }
-  static Tile tanh(const Tile& x) { return {hyperbolic_tangent(x[0]), hyperbolic_tangent(x[1])}; }
+  static Tile exp(const Tile& x) { return {exponential(x.low), exponential(x.high)}; }
+  static Tile tanh(const Tile& x) {
+    return {hyperbolic_tangent(x.low), hyperbolic_tangent(x.high)};
+  }
   static Tile silu(const Tile& x) {
-    const Tile e = exp(x.abs().neg());
-    return x * Tile::blendv(Tile(1), e, x < Tile(0)) / (Tile(1) + e);
+    const Tile e = exp(-x.abs());
+    return x * select(x < Tile(0), e, Tile(1)) / (Tile(1) + e);
   }
 
   void write_quantized(int slot, const Tile& tile) const {
@@ -89,14 +91,14 @@ struct IoBase : StepwiseArithmetic<Derived> {
   // These put -inf in place of what they do not keep.
   Tile keep_where(const Tile& x, int slot) const {
     const Tile mask = read_as<ByteCodec<Real>, uint8_t>(slot, rows.column_step[slot]);
-    return Tile::blendv(x, Tile(kMinusInfinity), Derived::from_column_order(mask) == Tile(0));
+    return select(Derived::from_column_order(mask) == Tile(0), Tile(kMinusInfinity), x);
   }
   Tile keep_columns(const Tile& x, int64_t bound, bool below) const {
     if (bound <= first) return below ? Tile(kMinusInfinity) : x;
     if (bound >= first + kSize) return below ? x : Tile(kMinusInfinity);
-    const Tile before = Derived::from_column_order(Tile::arange(0, 1)) < Tile(bound - first);
-    return below ? Tile::blendv(Tile(kMinusInfinity), x, before)
-                 : Tile::blendv(x, Tile(kMinusInfinity), before);
+    const Tile before = Derived::from_column_order(Tile::indices()) < Tile(bound - first);
+    return below ? select(before, x, Tile(kMinusInfinity))
+                 : select(before, Tile(kMinusInfinity), x);
   }
 
   template <class Codec, class T>
@@ -119,11 +121,11 @@ struct UniformIo : IoBase<UniformIo<T, kKnown>, float> {
   using Converter = std::conditional_t<kPaired, PairCodec, Codec<float, T>>;
 
   static Tile<float> to_column_order(const Tile<float>& tile) {
-    return kPaired ? std::make_from_tuple<Tile<float>>(at::vec::interleave2(tile[0], tile[1]))
+    return kPaired ? std::make_from_tuple<Tile<float>>(at::vec::interleave2(tile.low, tile.high))
                    : tile;
   }
   static Tile<float> from_column_order(const Tile<float>& tile) {
-    return kPaired ? std::make_from_tuple<Tile<float>>(at::vec::deinterleave2(tile[0], tile[1]))
+    return kPaired ? std::make_from_tuple<Tile<float>>(at::vec::deinterleave2(tile.low, tile.high))
                    : tile;
   }
 

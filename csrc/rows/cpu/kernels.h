@@ -17,6 +17,9 @@ namespace fused_norm::cpu {
 // pass.
 inline constexpr int kCacheBytes = 1 << 20;
 
+// Narrower rows are taken several at a time, as many as fit in this part of the cache.
+inline constexpr int kBlockBytes = 4 << 10;
+
 // This thread's kCacheBytes, aligned to a cache line.
 std::byte* thread_cache();
 

@@ -25,7 +25,7 @@ class LaneRows {
     float values[Io::kSize];
     tile.store(values);
     for (float& value : values) value = function(value);
-    return Tile::loadu(values);
+    return Tile::load(values);
   }
 
   template <class Reduction, class Map>
@@ -37,14 +37,14 @@ class LaneRows {
       });
     }
     cached_ = true;
-    return accumulate<Reduction>([&](float* cached) { return map(Tile::loadu(cached)); });
+    return accumulate<Reduction>([&](float* cached) { return map(Tile::load(cached)); });
   }
 
   // Follows a first `reduce`.
   template <class Reduction, class Map>
   Tile reduce_and_keep(Reduction, Map map) {
     return accumulate<Reduction>([&](float* cached) {
-      const Tile tile = map(Tile::loadu(cached));
+      const Tile tile = map(Tile::load(cached));
       tile.store(cached);
       return tile;
     });
@@ -58,7 +58,7 @@ class LaneRows {
   void finish(Store store) {
     for_each_column([&](const Io& io, float* cached) {
       prefetch(io.starts[Op::kResult]);
-      store(io, Tile::loadu(cached), op_.request_rest(io));
+      store(io, Tile::load(cached), op_.request_rest(io));
     });
   }
 

@@ -5,6 +5,7 @@
 #include <array>
 #include <bit>
 
+#include "rows/cpu/block.h"
 #include "rows/cpu/exponential.h"
 #include "rows/cpu/io.h"
 
@@ -17,13 +18,17 @@ class Row {
   using Tile = typename Io::Tile;
   static constexpr bool kPeelsUsualCase = !Io::kCompact;
 
-  // `cache` has kCacheBytes.
-  Row(const Op& op, uint32_t index, Real* cache)
-      : op_(op), position_(op.rows.locate(index)), cache_(cache) {
-    for (int slot = 0; slot < kFirstStatistic; ++slot) {
-      if (has(slot)) starts_[slot] = op.rows.address(slot, position_);
-    }
+  // Row `index` of the block. If it is resident, `cache` has room for its whole tiles.
+  Row(const Op& op, const Block& block, int64_t index, Real* cache)
+      : op_(op), position_(block.first), cache_(cache), rows_ahead_(block.count) {
+    position_.at[0] += index;
+#pragma GCC unroll 16
+    for (int slot = 0; slot < kFirstStatistic; ++slot)
+      starts_[slot] = block.starts[slot] + index * op.rows.operand[slot].step[0];
   }
+
+  // Says that a first `reduce` has been made, by another Row with this cache.
+  void assume_cached() { cached_ = true; }
 
   bool has(int feature) const { return features().has(feature); }
   const Position& position() const { return position_; }
@@ -38,10 +43,10 @@ class Row {
   static Tile tanh(const Tile& x) { return Io::tanh(x); }
   static Real first(const Tile& x) {
     Real value;
-    x[0].store(&value, 1);
+    x.low.store(&value, 1);
     return value;
   }
-  static Tile at_least(const Tile& x, Real low) { return at::vec::clamp_min(x, Tile(low)); }
+  static Tile at_least(const Tile& x, Real low) { return clamp_min(x, Tile(low)); }
 
   // Follows a first `reduce`.
   template <class Reduction, class Map>
@@ -81,19 +86,8 @@ class Row {
   // `result` takes what `finish` gives a store. From now on, what this returns stands for it.
   template <class Result>
   auto keep(Result result) {
-    if constexpr (kResident) {
-      // Only scales look at a result twice.
-      kept_ = has(Op::kScalePerRow) || has(Op::kScalePerGroup);
-      if (!cached_) reduce(Sum{}, [](const Tile& x) { return x; });
-      if (kept_) {
-        finish([&](const Io& io, const Tile& x, const auto& affine) {
-          result(io, x, affine).store(cache_ + io.first);
-        });
-      }
-    }
-    return [this, result](const Io& io, const Tile& x, const auto& affine) {
-      return kept_ ? x : result(io, x, affine);
-    };
+    cache_results(result);
+    return cached_or(result);
   }
 
   template <class Result>
@@ -124,7 +118,8 @@ class Row {
   void finish(Store store) {
     if constexpr (kResident) {
       for_each_tile(0, op_.rows.width, [&](const Io& io) {
-        for (int slot = 0; slot < Op::kStreamedInputs; ++slot) io.prefetch_next_row(slot);
+#pragma GCC unroll 2
+        for (int slot = 0; slot < Op::kStreamedInputs; ++slot) io.prefetch_row(slot, rows_ahead_);
         store(io, from_cache(io), op_.request_rest(io));
       });
       return;
@@ -137,12 +132,37 @@ class Row {
     });
   }
 
+ protected:
+  // The two halves of `keep`.
+  template <class Result>
+  void cache_results(Result result) {
+    if constexpr (kResident) {
+      if (!cached_) reduce(Sum{}, [](const Tile& x) { return x; });
+      if (!keeps_results()) return;
+      for_each_tile(0, op_.rows.width, [&](const Io& io) {
+        result(io, from_cache(io), op_.request_rest(io)).store(cache_ + io.first);
+      });
+    }
+  }
+  template <class Result>
+  auto cached_or(Result result) const {
+    return [kept = keeps_results(), result](const Io& io, const Tile& x, const auto& affine) {
+      return kept ? x : result(io, x, affine);
+    };
+  }
+
  private:
   // Each lane adds at most this many values in Real; the blocks' totals are added in double.
   static constexpr int64_t kBlock = 64 * Io::kSize;
 
   Features features() const { return kSpecialization.fold(op_.rows.features); }
-  Tile from_cache(const Io& io) const { return Tile::loadu(cache_ + io.first); }
+  // Only scales look at a result twice.
+  bool keeps_results() const {
+    return kResident && (has(Op::kScalePerRow) || has(Op::kScalePerGroup));
+  }
+  // The columns after the last whole tile. What follows from it is computed once for all rows.
+  int tail() const { return static_cast<int>(op_.rows.width & (Io::kSize - 1)); }
+  Tile from_cache(const Io& io) const { return Tile::load(cache_ + io.first); }
   Tile values(const Io& io, const Tile& loaded) const {
     return op_.prepare(io, loaded, op_.request_rest(io)) * Tile(scale_) - Tile(pivot_);
   }
@@ -157,7 +177,7 @@ class Row {
         visit(io(static_cast<int>(std::min<int64_t>(end - first, Io::kSize))));
     } else {
       for (; first + Io::kSize <= end; first += Io::kSize) visit(io(Io::kSize));
-      if (first < end) visit(io(static_cast<int>(end - first)));
+      if (first < end) visit(io(tail()));
     }
   }
 
@@ -182,15 +202,12 @@ class Row {
       Tile lanes(Reduction::identity);
       for_each_tile(first, std::min(first + kBlock, end), [&](const Io& io) {
         Tile tile = source(io);
-        if (io.count < Io::kSize) {
-          const Tile present = Io::from_column_order(Tile::arange(0, 1)) < Tile(io.count);
-          tile = Tile::blendv(Tile(Reduction::identity), tile, present);
-        }
+        if (io.count < Io::kSize) tile = select(in_tail_, tile, Tile(Reduction::identity));
         lanes = Reduction::add(lanes, tile);
       });
-      lanes = Io::to_column_order(lanes);
+      if constexpr (!std::is_same_v<Reduction, Magnitude>) lanes = Io::to_column_order(lanes);
       const auto merge = [](const auto& a, const auto& b) { return Reduction::merge(a, b); };
-      const Real block = at::vec::vec_reduce_all<Real>(merge, merge(lanes[0], lanes[1]));
+      const Real block = at::vec::vec_reduce_all<Real>(merge, merge(lanes.low, lanes.high));
       if (end - begin <= kBlock) return block;
       total = merge(total, double{block});
     }
@@ -198,11 +215,12 @@ class Row {
   }
 
   const Op& op_;
+  Tile in_tail_ = Io::from_column_order(Tile::indices()) < Tile(tail());
   Position position_;
   RowStarts starts_;
   Real* cache_;
+  int64_t rows_ahead_;  // to the row that is prefetched
   bool cached_ = false;
-  bool kept_ = false;
   float group_factor_ = 1;
   Real scale_ = 1;
   Real pivot_ = 0;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "rows/cpu/kernels.h"
-#include "rows/cpu/row.h"
+#include "rows/cpu/stages.h"
 #include "rows/ops/norm.h"
 
 namespace fused_norm::cpu::CPU_CAPABILITY {
@@ -14,13 +14,73 @@ inline constexpr bool kSpecializes = false;
 inline constexpr bool kSpecializes = true;
 #endif
 
-template <class Op, class Io, Specialization kSpecialization, bool kResident>
-FN_OUT_OF_LINE void run_as(const Op& shared_op, uint32_t begin, uint32_t end) {
+template <class Op>
+inline constexpr Specialization kGeneral = Op::kSpecializations[kGeneralIndex<Op>];
+
+// Finishes a row that the stages have cached, in the order of its columns, and found hard.
+template <class Op>
+FN_OUT_OF_LINE void finish_hard_row(const Op& op, uint32_t index, float* cache) {
+  const Block block(op.rows, op.rows.features, index, 1);
+  Row<Op, CompactIo<float>, kGeneral<Op>, true> row(op, block, 0, cache);
+  row.assume_cached();
+  op.run(row);
+}
+
+template <class Op, class Io, Specialization kSpecialization>
+FN_OUT_OF_LINE void run_in_stages(const Op& shared_op, uint32_t begin, uint32_t end) {
+  constexpr bool kNorm = std::is_base_of_v<NormFields, Op>;
+  using WholeRow = Row<Op, Io, kSpecialization, true>;
   const Op op = shared_op;  // stores cannot alias a local, so its fields stay in registers
-  auto* const values = reinterpret_cast<typename Io::Real*>(thread_cache());
-  for (uint32_t index = begin; index < end; ++index) {
-    Row<Op, Io, kSpecialization, kResident && Op::kReduces> row(op, index, values);
+  const Features features = kSpecialization.fold(op.rows.features);
+  const int64_t pitch = Block::pitch_for(op.rows.width);
+  const uint32_t most = Block::rows_for(op.rows.width);
+  auto* const cache = reinterpret_cast<float*>(thread_cache());
+  while (begin < end) {
+    const Block block(op.rows, features, begin, std::min(most, end - begin));
+    Progress progress[Block::kMostRows];
+    const auto run = [&]<Stage kStage>() {
+      for (int64_t i = 0; i < block.count; ++i) {
+        float* const values = cache + i * pitch;
+        if (kNorm && kStage > kSquares && progress[i].hard) [[unlikely]] {
+          if constexpr (kNorm && kStage == kStore) {
+            for (float* tile = values; tile < values + pitch; tile += Io::kSize)
+              Io::to_column_order(Io::Tile::load(tile)).store(tile);
+            finish_hard_row(shared_op, begin + i, values);
+          }
+          continue;
+        }
+        RowStage<WholeRow, kStage> row(WholeRow(op, block, i, values), progress[i]);
+        op.run(row);
+      }
+    };
+    if constexpr (!kNorm) run.template operator()<kMax>();
+    run.template operator()<kSum>();
+    if constexpr (kNorm) run.template operator()<kSquares>();
+    if constexpr (std::is_same_v<Op, ServingNorm>) run.template operator()<kMagnitude>();
+    run.template operator()<kStore>();
+    begin += block.count;
+  }
+}
+
+template <class Op, class Io, Specialization kSpecialization, bool kResident>
+FN_OUT_OF_LINE void run_row_by_row(const Op& shared_op, uint32_t begin, uint32_t end) {
+  const Op op = shared_op;
+  auto* const cache = reinterpret_cast<typename Io::Real*>(thread_cache());
+  while (begin < end) {
+    const Block block(op.rows, kSpecialization.fold(op.rows.features), begin, 1);
+    Row<Op, Io, kSpecialization, kResident && Op::kReduces> row(op, block, 0, cache);
     op.run(row);
+    ++begin;
+  }
+}
+
+template <class Op, class Io, Specialization kSpecialization>
+void run_resident(const Op& op, uint32_t begin, uint32_t end) {
+  if constexpr (!Io::kCompact &&
+                (std::is_base_of_v<NormFields, Op> || std::is_base_of_v<Softmax, Op>)) {
+    run_in_stages<Op, Io, kSpecialization>(op, begin, end);
+  } else {
+    run_row_by_row<Op, Io, kSpecialization, true>(op, begin, end);
   }
 }
 
@@ -34,24 +94,23 @@ void run_specialized(const Op& op, uint32_t begin, uint32_t end) {
       kSpecializes && std::is_same_v<Op, Norm> ? Detail::kCoarse : Detail::kNone;
   constexpr Specialization kSpec =
       compiled_specialization<Op>(kNext, kMixed ? kMixedDetail : Detail::kExact);
-  if constexpr (kSpec != Op::kSpecializations[kGeneralIndex<Op>]) {
+  if constexpr (kSpec != kGeneral<Op>) {
     if (!kSpec.matches(op.rows.features)) return run_specialized<Op, T, kNext + 1>(op, begin, end);
   }
   if constexpr (kMixed) {
-    run_as<Op, FastestMixedIo, kSpec, true>(op, begin, end);
+    run_resident<Op, FastestMixedIo, kSpec>(op, begin, end);
   } else {
-    run_as<Op, UniformIo<T, kSpec>, kSpec, true>(op, begin, end);
+    run_resident<Op, UniformIo<T, kSpec>, kSpec>(op, begin, end);
   }
 }
 
 // float64 and rows wider than the cache are rare, and get the kernels that are quickest to compile.
 template <class Op>
 [[gnu::flatten]] void run_rows(const Op& op, Access access, uint32_t begin, uint32_t end) {
-  constexpr Specialization kGeneral = Op::kSpecializations[kGeneralIndex<Op>];
   if (access == Access::kDouble)
-    return run_as<Op, CompactIo<double>, kGeneral, false>(op, begin, end);
+    return run_row_by_row<Op, CompactIo<double>, kGeneral<Op>, false>(op, begin, end);
   if (op.rows.width * int64_t{sizeof(float)} > kCacheBytes)
-    return run_as<Op, CompactIo<float>, kGeneral, false>(op, begin, end);
+    return run_row_by_row<Op, CompactIo<float>, kGeneral<Op>, false>(op, begin, end);
   if constexpr (kSpecializes) {
     if (access != Access::kMixed) {
       return visit<float>(op.rows.dtype(0),
