@@ -86,19 +86,21 @@ class LaneRows {
   template <class Reduction, class Source>
   Tile accumulate(Source source) const {
     const auto width = static_cast<int>(op_.rows.width);
-    Tile totals[Io::kSize];
+    alignas(Tile) float totals[Io::kSize][Io::kSize];  // tiles would be set to zero first
     int count = std::min<int>(width, Io::kSize);
     for (int i = 0; i < count; ++i) {
       Tile total(Reduction::identity);
       for (int column = i; column < width; column += Io::kSize)
         total = Reduction::add(total, source(cache_ + column * Io::kSize));
-      totals[i] = total;
+      total.store(totals[i]);
     }
     for (int half = Io::kSize / 2; half > 0; half /= 2) {
-      for (; count > half; --count)
-        totals[count - 1 - half] = Reduction::merge(totals[count - 1 - half], totals[count - 1]);
+      for (; count > half; --count) {
+        float* const total = totals[count - 1 - half];
+        Reduction::merge(Tile::load(total), Tile::load(totals[count - 1])).store(total);
+      }
     }
-    return totals[0];
+    return Tile::load(totals[0]);
   }
 
   const Op& op_;
