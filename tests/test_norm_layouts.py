@@ -15,9 +15,8 @@ from support import (
     run,
 )
 
-from fused_norm import Quantize
-
 import fused_norm
+from fused_norm import Quantize
 
 
 def test_packed_tokens_equal_one_sequence(device, dtype, kind):

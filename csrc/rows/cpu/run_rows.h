@@ -19,9 +19,10 @@ inline constexpr Specialization kGeneral = Op::kSpecializations[kGeneralIndex<Op
 
 // Finishes a row that the stages have cached, in the order of its columns, and found hard.
 template <class Op>
-FN_OUT_OF_LINE void finish_hard_row(const Op& op, uint32_t index, float* cache) {
+FN_OUT_OF_LINE void finish_hard_row(const Op& shared_op, uint32_t index, float* cache) {
+  const Op op = shared_op;  // stores cannot alias a local, so its fields stay in registers
   const Block block(op.rows, op.rows.features, index, 1);
-  Row<Op, CompactIo<float>, kGeneral<Op>, true> row(op, block, 0, cache);
+  Row<Op, FastestMixedIo, kGeneral<Op>, true> row(op, block, 0, cache);
   row.assume_cached();
   op.run(row);
 }
@@ -30,7 +31,7 @@ template <class Op, class Io, Specialization kSpecialization>
 FN_OUT_OF_LINE void run_in_stages(const Op& shared_op, uint32_t begin, uint32_t end) {
   constexpr bool kNorm = std::is_base_of_v<NormFields, Op>;
   using WholeRow = Row<Op, Io, kSpecialization, true>;
-  const Op op = shared_op;  // stores cannot alias a local, so its fields stay in registers
+  const Op op = shared_op;
   const Features features = kSpecialization.fold(op.rows.features);
   const int64_t pitch = Block::pitch_for(op.rows.width);
   const uint32_t most = Block::rows_for(op.rows.width);
