@@ -26,6 +26,7 @@ def test_widths(device, dtype, width, log):
 def test_any_dim(device, dtype, dim, is_causal):
     x = torch.randn(3, 5, 70, 41, device=device).to(dtype)
     check_softmax(x, dim, is_causal=is_causal, mask=x[0, :, :1] < 1)
+    check_softmax(x, dim, bias=x[0, 0, 0], mask=torch.tensor(True, device=device))
     torch.testing.assert_close(fused_norm.softmax(x, dim), torch.softmax(x, dim))
     torch.testing.assert_close(
         fused_norm.log_softmax(x, dim), torch.log_softmax(x.double(), dim).to(dtype)

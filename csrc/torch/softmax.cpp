@@ -28,6 +28,31 @@ class IndexOperand {
   int64_t first_;
 };
 
+// An operand with one dimension moved to the end, as movedim would give in several microseconds.
+class ColumnsLast {
+ public:
+  // That dimension is `back` places before the last.
+  ColumnsLast(const at::Tensor& tensor, size_t back) : view_(view_of(tensor)) {
+    if (back == 0 || !tensor.defined()) return;
+    const auto moved = [back](at::DimVector& copy, std::span<const int64_t> given) {
+      copy.assign(std::max(back + 1, given.size()) - given.size(), 1);  // where it broadcasts
+      copy.append(given.begin(), given.end());
+      std::rotate(copy.end() - back - 1, copy.end() - back, copy.end());
+      return std::span<const int64_t>(copy.data(), copy.size());
+    };
+    view_.sizes = moved(sizes_, view_.sizes);
+    view_.strides = moved(strides_, view_.strides);
+  }
+  ColumnsLast(const ColumnsLast&) = delete;
+
+  const View& view() const { return view_; }
+
+ private:
+  View view_;
+  at::DimVector sizes_;
+  at::DimVector strides_;
+};
+
 }  // namespace
 
 void check_softcap(std::optional<double> softcap, const Checks& checks) {
@@ -57,16 +82,14 @@ void SoftmaxOptions::check(const Checks& checks, c10::SymIntArrayRef shape,
 void run_softmax(const at::Tensor& input, int64_t dim, const SoftmaxOptions& options,
                  const SoftmaxOutputs& outputs, int64_t first_query) {
   const int64_t last = input.dim() - 1;
-  const auto columns_last = [&](const at::Tensor& tensor) {
-    return dim == last || !tensor.defined() ? tensor : tensor.expand_as(input).movedim(dim, last);
-  };
-  const std::array tensors{columns_last(input), columns_last(outputs.result),
-                           columns_last(options.bias), columns_last(options.mask)};
+  const size_t back = last - dim;
+  const ColumnsLast tensors[]{
+      {input, back}, {outputs.result, back}, {options.bias, back}, {options.mask, back}};
   Operands operands;
-  operands[Softmax::kInput] = view_of(tensors[0]);
-  operands[Softmax::kResult] = view_of(tensors[1]);
-  operands[Softmax::kBias] = view_of(tensors[2]);
-  operands[Softmax::kMask] = view_of(tensors[3]);
+  operands[Softmax::kInput] = tensors[0].view();
+  operands[Softmax::kResult] = tensors[1].view();
+  operands[Softmax::kBias] = tensors[2].view();
+  operands[Softmax::kMask] = tensors[3].view();
   operands[Softmax::kMaximum] = view_of(outputs.maximum);
   operands[Softmax::kLogSumExp] = view_of(outputs.log_sum_exp);
   const std::span<const int64_t> shape = operands[Softmax::kInput].sizes;
