@@ -17,40 +17,44 @@ constexpr int64_t kLogitsPerTask = 1 << 16;  // fewer are scanned before a secon
 struct Entry {
   float value;
   int64_t index;
-
-  bool ranks_above(const Entry& other) const {
-    if (std::isnan(value) != std::isnan(other.value)) return std::isnan(value);
-    return value > other.value || (!(value < other.value) && index < other.index);
-  }
 };
 
-// `heap` has its lowest candidate in front. Few logits rank above that, so the scan is vectorised.
-void offer(std::vector<Entry>& heap, size_t k, std::span<const float> logits, int64_t first) {
+constexpr auto kRanksAbove = [](const Entry& a, const Entry& b) {
+  if (std::isunordered(a.value, b.value) && std::isnan(a.value) != std::isnan(b.value))
+    return std::isnan(a.value);
+  return a.value > b.value || (!(a.value < b.value) && a.index < b.index);
+};
+
+// Leaves the k best of k or more, and returns the lowest of those.
+float cut(std::vector<Entry>& list, int64_t k) {
+  std::ranges::nth_element(list, list.begin() + (k - 1), kRanksAbove);
+  list.resize(k);
+  return list.back().value;
+}
+
+// Adds to `list` the logits that may be among the k best. Few are, so the scan is vectorised.
+void offer(std::vector<Entry>& list, int64_t k, std::span<const float> logits, int64_t first) {
   constexpr int kChunk = 32;
   static_assert(kColumnsPerGroup % kChunk == 0);
-  constexpr auto kOrder = &Entry::ranks_above;
-  for (size_t start = 0; start < logits.size(); start += kChunk) {
+  float bound = std::ssize(list) >= k ? cut(list, k) : NAN;  // which nothing is below
+  for (int64_t start = 0; start < std::ssize(logits); start += kChunk) {
     const float* chunk = &logits[start];
-    if (heap.size() == k) {
-      const float lowest = heap.front().value;
-      int below = 0;
-      for (int i = 0; i < kChunk; ++i) below += chunk[i] <= lowest ? 1 : 0;
-      if (below == kChunk) continue;
-    }
+    int below = 0;
+    for (int i = 0; i < kChunk; ++i) below += chunk[i] <= bound ? 1 : 0;
+    if (below == kChunk) continue;
+    // Without branches, which would be guessed wrongly.
+    Entry others[kChunk];
+    int count = 0;
     for (int i = 0; i < kChunk; ++i) {
-      const Entry candidate{chunk[i], first + static_cast<int64_t>(start) + i};
-      if (heap.size() == k) {
-        if (!candidate.ranks_above(heap.front())) continue;
-        std::ranges::pop_heap(heap, kOrder);
-        heap.pop_back();
-      }
-      heap.push_back(candidate);
-      std::ranges::push_heap(heap, kOrder);
+      others[count] = {chunk[i], first + start + i};
+      count += chunk[i] <= bound ? 0 : 1;
     }
+    list.insert(list.end(), others, others + count);
+    if (std::ssize(list) >= 2 * k) bound = cut(list, k);
   }
 }
 
-void take_with_heaps(BestLogits& best, const at::Tensor& logits, int64_t first_column) {
+void take_with_lists(BestLogits& best, const at::Tensor& logits, int64_t first_column) {
   const BestLogits before = best;
   const int64_t columns = logits.size(1);
   const int64_t had = before.values.defined() ? before.values.size(1) : 0;
@@ -64,17 +68,17 @@ void take_with_heaps(BestLogits& best, const at::Tensor& logits, int64_t first_c
   int64_t* indices = best.indices.mutable_data_ptr<int64_t>();
   const int64_t grain = ceil_div(kLogitsPerTask, columns);
   at::parallel_for(0, logits.size(0), grain, [&](int64_t begin, int64_t end) {
-    std::vector<Entry> heap;
+    std::vector<Entry> list;
     for (int64_t row = begin; row < end; ++row) {
-      heap.clear();
-      // From the lowest up, which is a heap.
-      for (int64_t i = (row + 1) * had; i-- > row * had;)
-        heap.push_back({old_values[i], old_indices[i]});
-      offer(heap, count, std::span(source + row * columns, columns), first_column);
-      std::ranges::sort(heap, &Entry::ranks_above);
+      list.clear();
+      for (int64_t i = row * had; i < (row + 1) * had; ++i)
+        list.push_back({old_values[i], old_indices[i]});
+      offer(list, count, std::span(source + row * columns, columns), first_column);
+      cut(list, count);
+      std::ranges::sort(list, kRanksAbove);
       for (int64_t i = 0; i < count; ++i) {
-        values[row * count + i] = heap[i].value;
-        indices[row * count + i] = heap[i].index;
+        values[row * count + i] = list[i].value;
+        indices[row * count + i] = list[i].index;
       }
     }
   });
@@ -109,8 +113,8 @@ void take_with_sorts(BestLogits& best, const at::Tensor& logits, int64_t first_c
 }  // namespace
 
 void BestLogits::take(const at::Tensor& logits, int64_t first_column) {
-  const bool heaps = logits.is_cpu() && logits.scalar_type() == at::kFloat;
-  (heaps ? take_with_heaps : take_with_sorts)(*this, logits, first_column);
+  const bool lists = logits.is_cpu() && logits.scalar_type() == at::kFloat;
+  (lists ? take_with_lists : take_with_sorts)(*this, logits, first_column);
 }
 
 }  // namespace fused_norm
