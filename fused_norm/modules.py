@@ -324,10 +324,11 @@ class LinearSoftmax(nn.Linear):
         self.out_dtype = out_dtype
 
     def forward(self, input: Tensor) -> Any:
-        _check_width(self, input, "in_features", self.weight.shape[-1])
+        weight = self.weight
+        _check_width(self, input, "in_features", weight.shape[-1])
         return softmaxes.gemm_softmax(
             input,
-            self.weight.T,
+            weight.T,
             bias=self.bias,
             log=self.log,
             out_dtype=self.out_dtype or input.dtype,

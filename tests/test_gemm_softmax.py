@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
     DTYPES,
+    Guarded,
     assert_same_bits,
     check_gemm,
     draw_tensor,
@@ -78,13 +79,24 @@ def test_direct_gemm(cuda, dtype, fragments, splits):
 
 
 @pytest.mark.parametrize("dtypes", [(bf16, bf16), (f16, f16), (f32, f32), (bf16, f32), (f32, f16)])
-@pytest.mark.parametrize("m", [1, 3, 5, 8, 49, 600])
+@pytest.mark.parametrize("m", [1, 2, 3, 5, 8, 49, 600])
 def test_edges_of_the_cpu_panels(dtypes, m):
     for n, k in [(1, 300), (63, 31), (65, 256), (130, 513), (64, 1090), (1100, 66)]:
         a, b = factors(m, n, k, f32, "cpu")
         a, b = a.to(dtypes[0]), b.to(dtypes[1])
         for right in (b, transposed(b), b.repeat_interleave(2, -1)[:, ::2]):
             check_gemm(a, right)
+
+
+@pytest.mark.parametrize("m", [2, 7, 70])
+@pytest.mark.parametrize("padding", [1, 2])
+def test_the_cpu_reads_padded_and_repeated_rows_in_place(dtype, m, padding):
+    a, b = factors(m, 67, 600, dtype, "cpu")
+    for right in (b, transposed(b)):
+        for left in (Guarded(a, offset=1, padding=padding).tensor, a[:1].expand_as(a)):
+            assert_same_bits(
+                *(fused_norm.gemm_softmax(x, right) for x in (left, left.contiguous()))
+            )
 
 
 @every_plan

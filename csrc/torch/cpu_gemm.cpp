@@ -63,6 +63,17 @@ bool takes_pairs(const at::Tensor& a, const at::Tensor& b) {
          a.size(-1) % 2 == 0 && multiplies_pairs();
 }
 
+// Whether the kernels can take its rows, as `dtype`, where they lie.
+bool has_plain_rows(const at::Tensor& tensor, at::ScalarType dtype) {
+  return tensor.scalar_type() == dtype && tensor.stride(-1) == 1 &&
+         tensor.stride(-2) * tensor.element_size() % sizeof(float) == 0;
+}
+
+at::Tensor with_plain_rows(const at::Tensor& tensor, at::ScalarType dtype) {
+  if (has_plain_rows(tensor, dtype)) return tensor;
+  return new_output(tensor.sym_sizes(), dtype, tensor).copy_(tensor);
+}
+
 // Packing b would take longer than multiplying it by few rows. If b is stored as a weight is, the
 // transposed GEMM reads it where it lies, and packs a instead.
 bool takes_transposes(const at::Tensor& a, const at::Tensor& b) {
@@ -71,11 +82,12 @@ bool takes_transposes(const at::Tensor& a, const at::Tensor& b) {
          a.size(-2) < b.size(-1) && a.size(-2) <= Panel::kColumns;
 }
 
-// A dot product ends with a sum across lanes, which a short one does not pay for.
+// A dot product ends with a sum across lanes, which a short one does not pay for. More than four
+// rows read b twice.
 bool takes_dot_products(const at::Tensor& a, const at::Tensor& b) {
   const int64_t m = a.size(-2);
-  return m <= Panel::kFewRows && a.size(-1) >= (m > 4 && takes_pairs(a, b) ? 64 : 32) * m &&
-         b.stride(-2) == 1;
+  const int64_t least_per_row = m <= 4 ? 8 : (takes_pairs(a, b) ? 64 : 16);
+  return m <= Panel::kFewRows && a.size(-1) >= least_per_row * m && b.stride(-2) == 1;
 }
 
 enum class Way { kPanels, kDots, kTransposes };
@@ -91,7 +103,7 @@ std::byte* matrix_of(const View& view, const View& logits, int64_t index) {
   return start;
 }
 
-// A task is some rows of a by one panel's columns. T is the dtype of a, which is contiguous.
+// A task is some rows of a by one panel's columns. T is the dtype of a, which has plain rows.
 template <class T>
 class Tasks {
  public:
@@ -125,7 +137,7 @@ class Tasks {
   static constexpr bool kPaired = std::is_same_v<T, at::BFloat16>;
   static constexpr int64_t kDepth = Panel::kDepth * (kPaired ? 2 : 1);
 
-  static void multiply(const T* a, int64_t rows, const Panel& b, Buffers& buffers) {
+  static void multiply(const T* a, int64_t pitch, int64_t rows, const Panel& b, Buffers& buffers) {
     static const auto pack = FN_CPU_KERNEL(cpu_instruction_set(), pack_panel);
     static const auto kernel = FN_CPU_KERNEL(cpu_instruction_set(), multiply_panel);
     const bool amx = kPaired && at::native::cpublas::could_pack(at::kBFloat16);
@@ -135,8 +147,8 @@ class Tasks {
       piece.depth = std::min(kDepth, b.depth - k);
       pack(piece, buffers.panel);
       const auto* words = reinterpret_cast<const float*>(a + k);
-      amx ? multiply_on_amx(words, b.words(), rows, piece, k > 0, buffers)
-          : kernel(words, b.words(), rows, piece, buffers.panel, k > 0, buffers.sums);
+      amx ? multiply_on_amx(words, pitch, rows, piece, k > 0, buffers)
+          : kernel(words, pitch, rows, piece, buffers.panel, k > 0, buffers.sums);
     }
   }
 
@@ -145,7 +157,9 @@ class Tasks {
     Buffers& buffers = *new (cpu::thread_cache()) Buffers;
     const int64_t rows = std::min(rows_, m_ - first_row);
     const int64_t columns = std::min(Panel::kColumns, n_ - first_column);
-    const T* a = reinterpret_cast<const T*>(matrix_of(a_, logits_, matrix)) + first_row * k_;
+    const int64_t step = a_.step_from_back(1);
+    const int64_t pitch = step / int64_t{sizeof(float)};
+    const T* a = reinterpret_cast<const T*>(matrix_of(a_, logits_, matrix) + first_row * step);
     Panel b{matrix_of(b_, logits_, matrix),
             b_.dtype,
             kPaired,
@@ -154,8 +168,8 @@ class Tasks {
             b_.step_from_back(1),
             b_.step_from_back(0)};
     b.data = b.at(0, first_column);
-    way_ == Way::kDots ? dot(reinterpret_cast<const float*>(a), rows, b, buffers.sums)
-                       : multiply(a, rows, b, buffers);
+    way_ == Way::kDots ? dot(reinterpret_cast<const float*>(a), pitch, rows, b, buffers.sums)
+                       : multiply(a, pitch, rows, b, buffers);
     std::byte* target =
         matrix_of(logits_, logits_, matrix) + first_column * logits_.step_from_back(0);
     if (way_ == Way::kTransposes) {
@@ -190,7 +204,7 @@ void multiply_on_cpu(const at::Tensor& logits, const at::Tensor& a, const at::Te
     const bool dots = takes_dot_products(a, b);
     if (!dots && takes_transposes(a, b))
       return Tasks<T>(logits.mT(), b.mT(), a.mT(), Way::kTransposes).run();
-    Tasks<T>(logits, a.contiguous().to(c10::CppTypeToScalarType<T>::value), b,
+    Tasks<T>(logits, with_plain_rows(a, c10::CppTypeToScalarType<T>::value), b,
              dots ? Way::kDots : Way::kPanels)
         .run();
   };

@@ -10,8 +10,11 @@ namespace {
 
 using Shape = c10::SmallVector<c10::SymInt, 6>;
 
-// On the CPU, a batch is taken in pieces whose logits are still in cache for their softmax.
+// On the CPU, a batch is taken in pieces whose logits are still in cache for their softmax. So is a
+// matrix whose k is short, but each piece packs b again, and so needs enough rows.
 constexpr int64_t kCpuBatchBytes = 1 << 20;
+constexpr int64_t kCpuShortK = 256;
+constexpr int64_t kCpuFewestRows = 256;
 
 Shape result_shape(const GemmSoftmaxCall& call, const Checks& checks) {
   const c10::SymIntArrayRef a = call.a.sym_sizes();
@@ -92,10 +95,8 @@ class WorkspaceRun {
     int64_t dim = 0;
     while (dim < rows_dim && shape[dim] == 1) ++dim;
     const bool batched = dim < rows_dim;
-    const int64_t limit = batched && job.a.is_cpu()
-                              ? std::min(budget_, kCpuBatchBytes * at::get_num_threads())
-                              : budget_;
-    int64_t step = std::max<int64_t>(1, limit / ceil_div(bytes_needed(job, batched), shape[dim]));
+    const int64_t each = ceil_div(bytes_needed(job, batched), shape[dim]);
+    int64_t step = std::max<int64_t>(1, std::min(budget_, cached_bytes(job, batched, each)) / each);
     if (step >= shape[dim]) return run_piece(job, first_query);
 
     // Even pieces, in whole tiles of rows where that leaves any.
@@ -117,6 +118,15 @@ class WorkspaceRun {
  private:
   static bool in_result(const GemmOperands& job) {
     return job.outputs.result.scalar_type() == logits_dtype(job);
+  }
+
+  // Of a piece, whose matrices or rows need `each`.
+  static int64_t cached_bytes(const GemmOperands& job, bool batched, int64_t each) {
+    if (!job.a.is_cpu()) return INT64_MAX;
+    const int64_t bytes = kCpuBatchBytes * at::get_num_threads();
+    if (batched) return bytes;
+    const bool short_k = job.a.size(-1) <= kCpuShortK && runs_in_panels(job);
+    return short_k ? std::max(bytes, kCpuFewestRows * each) : INT64_MAX;
   }
 
   // The logits, and copies that the GEMM may make of a and of a batch's b.

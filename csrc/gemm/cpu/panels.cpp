@@ -147,30 +147,35 @@ Panel as_words(Panel b) {
   return b;
 }
 
-// Up to kRows rows. Where registers allow, each load of them serves two columns.
+// Up to kRows rows, by as many columns at a time as registers allow. Memory delivers four columns
+// together faster than one after the other.
 template <class T, int kRows, bool kPaired>
-[[gnu::flatten]] void dot(const float* a, int64_t rows, const Panel& b, float* sums) {
+[[gnu::flatten]] void dot(const float* a, int64_t pitch, int64_t rows, const Panel& b,
+                          float* sums) {
   constexpr int kSize = Tile<float>::size();
-  constexpr int kColumns = kRows > 1 && kSize == 32 ? 2 : 1;
+  constexpr int kColumns = std::min((kSize == 32 ? 8 : 4) / kRows, 4);
+  // The processor follows long columns by itself, unless conversions keep its queues full.
+  const bool follows = sizeof(T) == 4 && kColumns > 1 && b.depth > 1024;
+  const int64_t ahead = follows ? 256 : std::max<int64_t>(kColumns * b.n_step, 4096);
   for (int64_t n = 0; n < b.columns; n += kColumns) {
     Tile<float> lanes[kRows * kColumns];
 #pragma GCC unroll 8
     for (Tile<float>& sum : lanes) sum = Tile<float>(0);
     const auto add = [&](int64_t k, int64_t count) {
       Tile<float> columns[kColumns];
-#pragma GCC unroll 2
+#pragma GCC unroll 4
       for (int j = 0; j < kColumns; ++j) {
         const std::byte* column = b.at(k, std::min(n + j, b.columns - 1));
         for (size_t byte = 0; byte < kSize * sizeof(T); byte += 64)
-          __builtin_prefetch(column + (kColumns == 1 ? 2048 : kColumns * b.n_step) + byte);
+          __builtin_prefetch(column + ahead + byte, 0, 2);
         columns[j] = read_line<T>(column, sizeof(T), count);
       }
 #pragma GCC unroll 4
       for (int i = 0; i < kRows; ++i) {
-        const float* start = a + std::min<int64_t>(i, rows - 1) * b.depth + k;
+        const float* start = a + std::min<int64_t>(i, rows - 1) * pitch + k;
         const Tile<float> row =
             read_line<float>(reinterpret_cast<const std::byte*>(start), sizeof(float), count);
-#pragma GCC unroll 2
+#pragma GCC unroll 4
         for (int j = 0; j < kColumns; ++j)
           lanes[i * kColumns + j] = add_products<kPaired>(lanes[i * kColumns + j], row, columns[j]);
       }
@@ -215,13 +220,14 @@ template <class T, int kRows, bool kPaired>
 #endif
 }
 
-// `a` is contiguous, paired if b is, and has at most kFewRows; b runs along k. The rows of `sums`
-// are kColumns apart.
-[[gnu::flatten]] void multiply_few_rows(const float* a, int64_t rows, const Panel& b, float* sums) {
+// `a` and `sums` are as above, but with at most kFewRows; b runs along k.
+[[gnu::flatten]] void multiply_few_rows(const float* a, int64_t pitch, int64_t rows, const Panel& b,
+                                        float* sums) {
   const auto run = [&]<class T, bool kPaired>(const Panel& panel) {
     for (int64_t row = 0; row < rows; row += 4) {
-      const auto some = rows - row == 1 ? dot<T, 1, kPaired> : dot<T, 4, kPaired>;
-      some(a + row * panel.depth, rows - row, panel, sums + row * Panel::kColumns);
+      constexpr std::array kDots{dot<T, 1, kPaired>, dot<T, 2, kPaired>, dot<T, 4, kPaired>};
+      kDots[std::min<int64_t>(rows - row, 3) - 1](a + row * pitch, pitch, rows - row, panel,
+                                                  sums + row * Panel::kColumns);
     }
   };
   if (b.paired) return run.operator()<float, true>(as_words(b));

@@ -62,7 +62,8 @@ struct Matrix {
   void pack_panel(const Panel& b, float* panel);                                            \
   void multiply_panel(const float* a, int64_t pitch, int64_t rows, const Panel& b,          \
                       const float* panel, bool adds, float* sums);                          \
-  void multiply_few_rows(const float* a, int64_t rows, const Panel& b, float* sums);        \
+  void multiply_few_rows(const float* a, int64_t pitch, int64_t rows, const Panel& b,       \
+                         float* sums);                                                      \
   }
 
 FN_DECLARE_CPU_KERNELS(DEFAULT)
