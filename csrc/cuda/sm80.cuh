@@ -1,4 +1,4 @@
-// The inline PTX of the decode kernels: asynchronous copies and warp-wide matrix instructions. For
+// Inline PTX for asynchronous copies and warp-wide matrix instructions. For
 // cards before sm_80 they compile to nothing, and no plan reaches them.
 #pragma once
 

@@ -63,8 +63,8 @@ class SkipEpilogue : public LinearEpilogue<Self, kColumns, T> {
     const std::byte* rows = boxes + this->warp_ * kWarpRows * kBox * 2;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint4 v =
-          ptx::load_matrices(swizzled(rows, Part::lane() % 16, 2 * i + Part::lane() / 16));
+      const uint4 v = ptx::load_matrices(
+          ptx::shared_address(swizzled(rows, Part::lane() % 16, 2 * i + Part::lane() / 16)));
       const uint32_t words[] = {v.x, v.y, v.z, v.w};
 #pragma unroll
       for (int j = 0; j < 8; ++j)

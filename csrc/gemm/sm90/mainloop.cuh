@@ -9,11 +9,6 @@ namespace fused_norm::cuda {
 
 inline constexpr int kGroupWarps = kGroupThreads / kWarpSize;
 
-// The same in every lane, and known to the compiler to be so.
-FN_KERNEL int warp_index() {
-  return __shfl_sync(~0U, threadIdx.x / kWarpSize, 0);
-}
-
 // 64 x 64 elements of a matrix.
 struct Box {
   const CUtensorMap* map;

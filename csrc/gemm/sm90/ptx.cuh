@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "cuda/ptx.cuh"
+#include "cuda/sm80.cuh"
 #include "rows/rows.h"
 
 namespace fused_norm::cuda::ptx {
@@ -62,14 +62,6 @@ FN_KERNEL void mbarrier_arrive(uint64_t* barrier, uint32_t rank) {
                : "memory");
 }
 
-FN_KERNEL void send(float4* slot, float4 value, uint64_t* barrier, uint32_t rank) {
-  asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
-      "[%5];" ::"r"(peer_address(slot, rank)),
-      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(peer_address(barrier, rank))
-      : "memory");
-}
-
 // These four pass L1 by, so that blocks can wait for each other's values.
 FN_KERNEL void post(double2* slot, double2 value) {
   asm volatile("st.relaxed.gpu.global.v2.f64 [%0], {%1, %2};" ::"l"(slot), "d"(value.x),
@@ -107,15 +99,6 @@ FN_KERNEL void store_transposed_matrices(void* row, uint4 words) {
                    shared_address(row)),
                "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
                : "memory");
-}
-
-FN_KERNEL uint4 load_matrices(const void* row) {
-  uint4 words;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "r"(shared_address(row))
-               : "memory");
-  return words;
 }
 
 // Named barriers, for so many `threads` of a block. Number 0 is that of __syncthreads.
