@@ -14,7 +14,7 @@ using Shape = c10::SmallVector<c10::SymInt, 6>;
 // matrix whose k is short, but each piece packs b again, and so needs enough rows.
 constexpr int64_t kCpuBatchBytes = 1 << 20;
 constexpr int64_t kCpuShortK = 256;
-constexpr int64_t kCpuFewestRows = 256;
+constexpr int64_t kCpuFewestRows = 512;
 
 Shape result_shape(const GemmSoftmaxCall& call, const Checks& checks) {
   const c10::SymIntArrayRef a = call.a.sym_sizes();
