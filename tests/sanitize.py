@@ -4,7 +4,8 @@
     compute-sanitizer --tool memcheck --kernel-name kns=fused_norm python tests/sanitize.py
 
 Likewise with `--tool racecheck --kernel-name-exclude kns=heads_kernel`: that kernel has no shared
-memory, and racecheck stops in it with an internal error. Arguments choose among PARTS.
+memory, and racecheck stops in it with an illegal access that memcheck does not find.
+Arguments choose among PARTS.
 """
 
 import sys
