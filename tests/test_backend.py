@@ -18,11 +18,7 @@ from fused_norm import Report
 from fused_norm.fusion import lowering
 from fused_norm.fusion.backend import BackendPass
 
-
-@pytest.fixture(autouse=True)
-def _inference():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 @pytest.fixture

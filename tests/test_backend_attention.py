@@ -11,11 +11,7 @@ from fused_norm import Report
 from fused_norm.fusion import attention, nodes, paddings
 from fused_norm.fusion.backend import BackendPass
 
-
-@pytest.fixture(autouse=True)
-def _inference():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 def observed(function, device, **settings):

@@ -27,11 +27,9 @@ FAMILIES = {
 
 
 @pytest.fixture(autouse=True)
-def _inference(monkeypatch, device):
+def _decode_kernels(monkeypatch, device, no_grad):
     if device == "cpu":
         monkeypatch.setattr(chains, "has_decode_kernels", lambda node: True)
-    with torch.no_grad():
-        yield
 
 
 def route(device):

@@ -14,11 +14,7 @@ from fused_norm.fusion import head_patterns
 
 GATHER, ARGMAX, TOPK = "linear + log_softmax + gather", "linear + argmax", "linear + topk"
 
-
-@pytest.fixture(autouse=True)
-def _inference():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 @pytest.fixture

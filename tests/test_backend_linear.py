@@ -12,11 +12,7 @@ from torch.testing import assert_close
 from fused_norm import _C, Report
 from fused_norm.fusion import chains, linear_patterns
 
-
-@pytest.fixture(autouse=True)
-def _inference():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 @pytest.fixture

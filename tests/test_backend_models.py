@@ -19,11 +19,7 @@ FAMILIES = {
     "gemma2": (5, 2, True),
 }
 
-
-@pytest.fixture(autouse=True)
-def _inference():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 def run(candidate, *arguments, **keywords):

@@ -13,11 +13,7 @@ import fused_norm
 from fused_norm import Report, linear_skip
 from fused_norm.fusion import linear_patterns, sum_norms
 
-
-@pytest.fixture(autouse=True)
-def _inference():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 @pytest.fixture
