@@ -93,7 +93,6 @@ Tensors run_decode(const FusedLinear& call, const NormPrologue& prologue, bool c
     layer.n = static_cast<int>(weight.size(0));
     layer.weight = {view_of(weight).data, 2 * weight.stride(decode.gemm.weights_along_n ? 1 : 0)};
     if (bias.defined()) layer.bias = view_of(copies.emplace_back(bias.contiguous())).data;
-    decode.gemm.has_bias |= bias.defined();
     if (call.gated && i > 0) continue;
     shape.back() = layer.n;
     results.push_back(new_output(shape, call.input.scalar_type(), call.input));

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "gemm/decode/launch.h"
+#include "rows/plan/shaping.h"
 
 namespace fused_norm::cuda {
 
@@ -18,7 +19,7 @@ void divide(Attention& a, const Stream& stream, const GemmRequest& request) {
   while (a.shared_bytes() > decode_shared_limit(stream)) a.parts = a.warps /= 2;
   const int most_blocks = std::min(kMaxGemmCluster, stream.facts().max_cluster);
   const int wanted = request.slices.value_or(std::max(kLeastParts, a.length / kKeysPerPart));
-  a.parts = std::min(power_of_two_below(wanted), a.warps * most_blocks);
+  a.parts = std::min(power_of_two_below(std::max(wanted, 1)), a.warps * most_blocks);
   // A small batch is spread over the card.
   const int64_t spare = stream.facts().multiprocessors / (int64_t{a.batch} * a.groups * a.tokens);
   a.cluster = std::clamp(power_of_two_below(request.m_blocks.value_or(spare)),

@@ -2,14 +2,15 @@
 // parameters.
 #include "gemm/plan/decode_plan.h"
 
+#include <algorithm>
+#include <bit>
+
+#include "rows/plan/shaping.h"
+
 namespace fused_norm {
 namespace {
 
 constexpr int kReservedBytes = 2048;  // of shared memory, beside each block's own
-
-int power_of_two_above(int64_t count) {
-  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(count)));
-}
 
 int exponent_of(int power) {
   return std::countr_zero(static_cast<unsigned>(power));
@@ -81,7 +82,7 @@ void lay_out(DecodePlan& plan, const DecodeProblem& p, int stages, int budget) {
 
 // The whole chain waits for the norm, so it is spread over as many warps as can be.
 NormTeam NormTeam::of(int rows, int width) {
-  const int spans = power_of_two_above(ceil_div(width, kSpanColumns));
+  const auto spans = static_cast<int>(power_of_two_above(ceil_div(width, kSpanColumns)));
   const int warps = std::min(spans, power_of_two_below(kDecodeWarps / rows));
   return {warps, spans / warps};
 }
@@ -96,8 +97,9 @@ DecodePlan plan_decode(const DecodeProblem& problem, int multiprocessors, int sh
                        const GemmRequest& request) {
   DecodePlan plan;
   plan.splits =
-      std::min({power_of_two_below(request.slices.value_or(splits_for(problem, multiprocessors))),
-                power_of_two_above(ceil_div(problem.k, kStep)), kDecodeWarps});
+      std::min({power_of_two_below(
+                    std::max(request.slices.value_or(splits_for(problem, multiprocessors)), 1)),
+                static_cast<int>(power_of_two_above(ceil_div(problem.k, kStep))), kDecodeWarps});
   shape_blocks(plan, problem, multiprocessors, shared_limit);
   if (request.groups && !problem.normalizes)
     plan.groups = *request.groups < kMaxGroups ? kMinGroups : kMaxGroups;

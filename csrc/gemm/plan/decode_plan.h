@@ -1,9 +1,6 @@
 // Divides linear layers that read a few rows among blocks, warps and stages.
 #pragma once
 
-#include <algorithm>
-#include <bit>
-
 #include "gemm/plan/gemm_plan.h"
 
 namespace fused_norm {
@@ -19,11 +16,6 @@ inline constexpr int kStep = 64;  // of k, which a warp copies and multiplies at
 inline constexpr int kStepBytes = 2 * kStep;
 inline constexpr int kGroupBytes = kGroupColumns * kStepBytes;
 inline constexpr int kSpanColumns = kWarpSize * kVectorBytes / 2;
-
-// The greatest that is at most `count`, or 1.
-inline int power_of_two_below(int64_t count) {
-  return static_cast<int>(std::bit_floor(static_cast<uint64_t>(std::max<int64_t>(count, 1))));
-}
 
 // The warps that normalise a row together, and the vectors that each lane has of it.
 struct NormTeam {

@@ -1,4 +1,4 @@
-// What the parts of the row planner share.
+// What the parts of the row planner share, and the decode planners use too.
 #pragma once
 
 #include <algorithm>
