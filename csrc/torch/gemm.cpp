@@ -122,6 +122,7 @@ void multiply_stacks(at::Tensor result, const at::Tensor& a, const at::Tensor& b
   }
 }
 
+#ifdef FN_WITH_CUDA
 // The first row of each of a tensor's matrices, and the step to the next row.
 class FirstRows {
  public:
@@ -162,6 +163,7 @@ void describe_factor(Gemm& gemm, int slot, const at::Tensor& tensor, int64_t k_d
   gemm.batch.column_step[slot] = k_major ? 2 : step;
   gemm.row_step[slot] = k_major ? step : 2;
 }
+#endif
 
 }  // namespace
 

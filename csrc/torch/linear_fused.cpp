@@ -20,14 +20,22 @@ namespace {
 
 constexpr int64_t kVectorElements = kVectorBytes / 2;
 
-bool is_whole_vectors(const at::Tensor& tensor) {
-  return tensor.size(-1) % kVectorElements == 0 && is_addressable(tensor, -1);
-}
-
 // `dim` is -1 for k, and -2 for n.
 bool weights_run_along(std::span<const LinearLayer> layers, int64_t dim) {
   return std::ranges::all_of(layers,
                              [dim](const auto& each) { return is_addressable(each.weight, dim); });
+}
+
+bool has_plain_norm(const LinearSkipCall& call) {
+  const auto fits = [&](const at::Tensor& parameter) {
+    return !parameter.defined() || parameter.dtype() == call.input.dtype();
+  };
+  return fits(call.norm_weight) && fits(call.norm_bias);
+}
+
+#ifdef FN_WITH_CUDA
+bool is_whole_vectors(const at::Tensor& tensor) {
+  return tensor.size(-1) % kVectorElements == 0 && is_addressable(tensor, -1);
 }
 
 // A matrix of the tensor's rows, which is a copy only if TMA could not address them.
@@ -49,13 +57,6 @@ const std::byte* aligned_vector(const at::Tensor& vector, Tensors& copies) {
 
 AlignedRows result_rows(const at::Tensor& result) {
   return {writable_view_of(result).data, 2 * result.size(-1)};
-}
-
-bool has_plain_norm(const LinearSkipCall& call) {
-  const auto fits = [&](const at::Tensor& parameter) {
-    return !parameter.defined() || parameter.dtype() == call.input.dtype();
-  };
-  return fits(call.norm_weight) && fits(call.norm_bias);
 }
 
 // A word that is in no memory, but for a chance of one in 2^64.
@@ -91,6 +92,7 @@ SumNorm describe_norm(const LinearSkipCall& call, const GemmPlan& plan, int m,
           .flags = words + slot_words,
           .greeting = new_greeting()};
 }
+#endif
 
 }  // namespace
 
