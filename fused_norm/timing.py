@@ -41,8 +41,15 @@ def replay_time(calls: Sequence[Call], length: int, replays: int = 9) -> float:
 
 def wall_time(call: Call, device: torch.device, seconds: float = 0.1, rounds: int = 9) -> float:
     """Wall time of calls in a Python loop: the median of `rounds`, which take `seconds` in all."""
+    return wall_times([call], device, seconds, rounds)[0]
 
-    def measure(count: int) -> float:
+
+def wall_times(
+    calls: Sequence[Call], device: torch.device, seconds: float = 0.1, rounds: int = 9
+) -> list[float]:
+    """Each one's `wall_time`. They take turns, so that a machine's slow spells hit all alike."""
+
+    def measure(call: Call, count: int) -> float:
         start = time.perf_counter()
         for _ in range(count):
             call()
@@ -50,9 +57,13 @@ def wall_time(call: Call, device: torch.device, seconds: float = 0.1, rounds: in
             torch.cuda.synchronize(device)
         return (time.perf_counter() - start) / count
 
-    measure(2)
-    count = max(1, round(seconds / rounds / measure(3)))
-    return statistics.median(measure(count) for _ in range(rounds)) * 1e6
+    def count_for(call: Call) -> int:
+        measure(call, 2)
+        return max(1, round(seconds / rounds / measure(call, 3)))
+
+    counts = [*map(count_for, calls)]
+    turns = [[*map(measure, calls, counts)] for _ in range(rounds)]
+    return [statistics.median(times) * 1e6 for times in zip(*turns, strict=True)]
 
 
 @cache

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from fused_norm.benchmarks import heads, layers, norms, softmaxes
 from fused_norm.benchmarks.jobs import MISSING_PEERS, Case, Contender, Inputs, Job, missing_peers
-from fused_norm.timing import replay_time, wall_time
+from fused_norm.timing import replay_time, wall_time, wall_times
 
 BUILDERS = dict.fromkeys(norms.OPERATORS, norms.case) | softmaxes.BUILDERS
 BUILDERS |= dict.fromkeys(heads.OPTIONS, heads.case) | dict.fromkeys(layers.OPTIONS, layers.case)
@@ -95,6 +95,12 @@ class Timer:
             return replay_time(calls, self.length)
         return wall_time(calls[0], self.device)
 
+    @torch.no_grad()
+    def all(self, contenders: list[Contender]) -> list[float]:
+        if self.replayed:
+            return [*map(self, contenders)]
+        return wall_times([partial(each, **self.sets[0]) for each in contenders], self.device)
+
     def copy(self, moved_bytes: int) -> float:
         copied = partial(torch.randn, max(moved_bytes // 8, 1), device=self.device)
         # On the CPU, a large new tensor would time the kernel's zeroing of pages.
@@ -137,8 +143,8 @@ class Trial:
         torch.cuda.empty_cache()  # or the pools of earlier jobs' graphs would stay reserved
         timer = Timer(self.job, case, self.device)
         ceiling = timer(case.ceiling) if case.ceiling else timer.copy(case.moved_bytes)
-        ours = {mode: timer(contender) for mode, contender in self.ours.items()}
-        peers = {name: timer(contender) for name, contender in self.peers.items()}
+        times = iter(timer.all([*self.ours.values(), *self.peers.values()]))
+        ours, peers = ({name: next(times) for name in names} for names in (self.ours, self.peers))
         return Result(self.job, case.moved_bytes, ceiling, ours, peers, self.errors, self.refused)
 
 
