@@ -86,14 +86,16 @@ at::Tensor new_result(const at::Tensor& input, const at::Tensor& weight, at::Sca
 // A GEMM alone, whose result is the caller's to change.
 at::Tensor bare_linear(const at::Tensor& input, const LinearLayer& layer) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  at::DimVector shape(input.sizes());
-  shape.back() = layer.weight.size(0);
   // For anything but a matrix, ATen may round before it adds the bias.
-  const at::Tensor rows = input.unsqueeze(0).flatten(0, -2);
-  const int64_t work = rows.numel() * layer.weight.size(0);
-  if (rows.is_cpu() && rows.element_size() == 2 && outruns_aten_in_halves(work))
-    return linear_on_cpu(rows, layer.weight, layer.bias).view(shape);
-  return at::linear(rows, layer.weight, layer.bias).contiguous().view(shape);
+  if (input.dim() != 2) {
+    at::DimVector shape(input.sizes());
+    shape.back() = layer.weight.size(0);
+    return bare_linear(input.unsqueeze(0).flatten(0, -2), layer).view(shape);
+  }
+  const int64_t work = input.numel() * layer.weight.size(0);
+  if (input.is_cpu() && input.element_size() == 2 && outruns_aten_in_halves(work))
+    return linear_on_cpu(input, layer.weight, layer.bias);
+  return at::linear(input, layer.weight, layer.bias).contiguous();
 }
 
 at::Tensor activated(at::Tensor values, Activation activation) {
