@@ -154,9 +154,9 @@ def test_many_rows_along_another_dim(device, dtype, shape):
     assert_same_bits(check_softmax(x, 1), check_softmax(x.mT.contiguous()).mT)
 
 
-@pytest.mark.parametrize("width", [2, 21, 32, 33, 100, 256])
-def test_a_short_other_dim_gives_the_bits_of_the_last(device, dtype, width):
-    x = (torch.randn(3, width, 70, device=device) * 4).to(dtype)
+@pytest.mark.parametrize("width", [2, 21, 32, 33, 100, 256, 40_003])
+def test_another_dim_gives_the_bits_of_the_last(device, dtype, width):
+    x = (torch.randn(3, width, 70 if width <= 256 else 19, device=device) * 4).to(dtype)
     x[1, :, 5] = -math.inf
     terms = {"bias": x[0, :, :1].float(), "mask": x[2] > -2}
     for options in ({}, {"log": True}, {"dtype": torch.float32, "scale": 0.3}, terms):

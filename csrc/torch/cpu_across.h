@@ -13,6 +13,7 @@ class AcrossBlocks {
 
   // Whether there is such an operand, and room for a block.
   bool pays() const { return most_rows_ > 0; }
+  int64_t most_rows() const { return most_rows_; }
 
   // Makes `block` describe the next rows from `begin` on, and fetches those that it reads.
   void load(uint32_t begin, uint32_t end, Rows& block) const;

@@ -25,28 +25,29 @@ namespace {
 constexpr int64_t kElementsPerTask = 16384;
 constexpr int64_t kElementsPerRow = 64;  // what a row's reductions cost beside its elements
 
-// Whether a short softmax along another dimension than the last gives each row a lane. That adds
+// Whether a softmax along another dimension than the last can give each row a lane. That adds
 // in the order of the x86 instruction sets' own reductions.
 bool suits_lanes(const Rows& rows) {
-  return rows.width <= 256 && rows.extent[0].size >= 8 &&
-         has_adjacent_rows(rows, Softmax::kInput) && has_adjacent_rows(rows, Softmax::kResult) &&
-         !rows.features.has(Softmax::kQuery) && !rows.features.has(Softmax::kMaximum) &&
-         classify(rows) != Access::kDouble && cpu_instruction_set() != "DEFAULT";
+  return rows.extent[0].size >= 8 && has_adjacent_rows(rows, Softmax::kInput) &&
+         has_adjacent_rows(rows, Softmax::kResult) && !rows.features.has(Softmax::kQuery) &&
+         !rows.features.has(Softmax::kMaximum) && classify(rows) != Access::kDouble &&
+         cpu_instruction_set() != "DEFAULT";
 }
 
 template <class Op>
 void run_on_cpu(const Op& op) {
+  Features outputs;
+  if constexpr (Op::kOutputs > 0) outputs.bits = ((1U << Op::kOutputs) - 1) << Op::kResult;
+  const AcrossBlocks blocks(op.rows, outputs);
   if constexpr (std::is_same_v<Op, Softmax>) {
-    if (suits_lanes(op.rows)) {
+    // Fewer than eight rows are transposed without vectors.
+    if (suits_lanes(op.rows) && (op.rows.width <= cpu::kShortWidth || blocks.most_rows() < 8)) {
       static const auto in_lanes = FN_CPU_KERNEL(cpu_instruction_set(), run_in_lanes);
       return at::parallel_for(0, op.rows.count, ceil_div(kElementsPerTask, op.rows.width),
                               [&](uint32_t begin, uint32_t end) { in_lanes(op, begin, end); });
     }
   }
   static const auto kernel = FN_CPU_KERNEL(cpu_instruction_set(), run_rows<Op>);
-  Features outputs;
-  if constexpr (Op::kOutputs > 0) outputs.bits = ((1U << Op::kOutputs) - 1) << Op::kResult;
-  const AcrossBlocks blocks(op.rows, outputs);
   const auto run = [&](uint32_t begin, uint32_t end) {
     if (!blocks.pays()) return kernel(op, classify(op.rows), begin, end);
     for (Op block = op; begin < end; begin += block.rows.count) {

@@ -20,6 +20,9 @@ inline constexpr int kCacheBytes = 1 << 20;
 // Narrower rows are taken several at a time, as many as fit in this part of the cache.
 inline constexpr int kBlockBytes = 4 << 10;
 
+// Rows that run across memory, and are no wider, are faster in lanes than transposed.
+inline constexpr int kShortWidth = 256;
+
 // This thread's kCacheBytes, aligned to a cache line.
 std::byte* thread_cache();
 

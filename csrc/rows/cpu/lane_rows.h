@@ -1,13 +1,13 @@
 // Neighbouring rows that run across memory, one to each lane of a tile.
 #pragma once
 
-#include "rows/cpu/io.h"
+#include "rows/cpu/row.h"
 
 namespace fused_norm::cpu::CPU_CAPABILITY {
 
 // An Io's tile is here one column of the rows, so it gets `turned`, in which each operand's column
-// step is the step from row to row.
-template <class Op>
+// step is the step from row to row. Unless they are resident, the rows are read for each pass.
+template <class Op, bool kResident>
 class LaneRows {
  public:
   using Io = FastestMixedIo;
@@ -30,39 +30,57 @@ class LaneRows {
 
   template <class Reduction, class Map>
   Tile reduce(Reduction, Map map) {
-    if (!cached_) {
-      for_each_column([&](const Io& io, float* cached) {
-        prefetch(io.starts[Op::kInput]);
-        op_.load(io).store(cached);
-      });
+    const auto reduce_block = [&](int64_t first, int64_t end) {
+      if (!cached_) {
+        for_each_column(first, end, [&](const Io& io, float* cached) {
+          prefetch(io.starts[Op::kInput]);
+          op_.load(io).store(cached);
+        });
+      }
+      cached_ = kResident;
+      return accumulate<Reduction>(end - first,
+                                   [&](float* cached) { return map(Tile::load(cached)); });
+    };
+    const int64_t width = op_.rows.width;
+    if constexpr (kResident) return reduce_block(0, width);
+    std::array<double, Io::kSize> totals;
+    totals.fill(Reduction::identity);
+    float values[Io::kSize];
+    for (int64_t first = 0; first < width; first += kBlock) {
+      reduce_block(first, std::min(first + kBlock, width)).store(values);
+      for (int i = 0; i < Io::kSize; ++i)
+        totals[i] = Reduction::merge(totals[i], double{values[i]});
     }
-    cached_ = true;
-    return accumulate<Reduction>([&](float* cached) { return map(Tile::load(cached)); });
+    for (int i = 0; i < Io::kSize; ++i) values[i] = static_cast<float>(totals[i]);
+    return Tile::load(values);
   }
 
   // Follows a first `reduce`.
   template <class Reduction, class Map>
-  Tile reduce_and_keep(Reduction, Map map) {
-    return accumulate<Reduction>([&](float* cached) {
+  Tile reduce_and_keep(Reduction reduction, Map map) {
+    if constexpr (!kResident) return reduce(reduction, map);
+    return accumulate<Reduction>(op_.rows.width, [&](float* cached) {
       const Tile tile = map(Tile::load(cached));
       tile.store(cached);
       return tile;
     });
   }
   template <class Map>
-  static Tile kept(Map, const Tile& tile) {
-    return tile;
+  static Tile kept(Map map, const Tile& tile) {
+    return kResident ? tile : map(tile);
   }
 
   template <class Store>
   void finish(Store store) {
-    for_each_column([&](const Io& io, float* cached) {
+    for_each_column(0, op_.rows.width, [&](const Io& io, float* cached) {
       prefetch(io.starts[Op::kResult]);
-      store(io, Tile::load(cached), op_.request_rest(io));
+      store(io, kResident ? Tile::load(cached) : op_.load(io), op_.request_rest(io));
     });
   }
 
  private:
+  static constexpr int64_t kBlock = kTilesPerSum * Io::kSize;
+
   // Later rows of a column: the processor cannot follow so many columns by itself.
   static void prefetch(const std::byte* column) {
     __builtin_prefetch(column + 256);
@@ -70,22 +88,22 @@ class LaneRows {
   }
 
   template <class Visit>
-  void for_each_column(Visit visit) const {
+  void for_each_column(int64_t first, int64_t end, Visit visit) const {
     constexpr int kSlots = Op::kQuery;  // indices have no lanes
     const Rows& rows = op_.rows;
     RowStarts starts{};
-    for (int slot = 0; slot < kSlots; ++slot) starts[slot] = rows.address(slot, first_);
-    for (int64_t column = 0; column < rows.width; ++column) {
+    for (int slot = 0; slot < kSlots; ++slot)
+      starts[slot] = rows.address(slot, first_, first * rows.column_step[slot]);
+    for (int64_t column = first; column < end; ++column) {
       visit(Io{Io::IoBase{{}, turned_, rows.features, first_, starts, 0, count_}},
-            cache_ + column * Io::kSize);
+            cache_ + column % kBlock * Io::kSize);
       for (int slot = 0; slot < kSlots; ++slot) starts[slot] += rows.column_step[slot];
     }
   }
 
   // In Row's order, for the same bits: columns a tile apart in sequence, then half onto half.
   template <class Reduction, class Source>
-  Tile accumulate(Source source) const {
-    const auto width = static_cast<int>(op_.rows.width);
+  Tile accumulate(int width, Source source) const {
     alignas(Tile) float totals[Io::kSize][Io::kSize];  // tiles would be set to zero first
     int count = std::min<int>(width, Io::kSize);
     for (int i = 0; i < count; ++i) {

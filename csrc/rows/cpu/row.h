@@ -11,6 +11,9 @@
 
 namespace fused_norm::cpu::CPU_CAPABILITY {
 
+// Each lane adds at most this many values in Real; the blocks' totals are added in double.
+inline constexpr int kTilesPerSum = 64;
+
 template <class Op, class Io, Specialization kSpecialization, bool kResident>
 class Row {
  public:
@@ -152,8 +155,7 @@ class Row {
   }
 
  private:
-  // Each lane adds at most this many values in Real; the blocks' totals are added in double.
-  static constexpr int64_t kBlock = 64 * Io::kSize;
+  static constexpr int64_t kBlock = kTilesPerSum * Io::kSize;
 
   Features features() const { return kSpecialization.fold(op_.rows.features); }
   // Only scales look at a result twice.

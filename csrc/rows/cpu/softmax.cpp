@@ -14,8 +14,11 @@ namespace fused_norm::cpu::CPU_CAPABILITY {
     const Position first = op.rows.locate(begin);
     count = std::min({end - begin, op.rows.extent[0].size - first.at[0],
                       static_cast<uint32_t>(Tile<float>::size())});
-    LaneRows rows(op, turned, first, static_cast<int>(count), cache);
-    op.run(rows);
+    const auto run = [&]<bool kResident>() {
+      LaneRows<Softmax, kResident> rows(op, turned, first, static_cast<int>(count), cache);
+      op.run(rows);
+    };
+    op.rows.width <= kShortWidth ? run.operator()<true>() : run.operator()<false>();
   }
 }
 
