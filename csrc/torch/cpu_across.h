@@ -11,8 +11,7 @@ class AcrossBlocks {
   // `outputs` has the slots that are written.
   AcrossBlocks(const Rows& rows, Features outputs);
 
-  // Whether there is such an operand, and room for a block.
-  bool pays() const { return most_rows_ > 0; }
+  // Of a block. Zero if there is no such operand, or no room for a block.
   int64_t most_rows() const { return most_rows_; }
 
   // Makes `block` describe the next rows from `begin` on, and fetches those that it reads.

@@ -49,7 +49,7 @@ void run_on_cpu(const Op& op) {
   }
   static const auto kernel = FN_CPU_KERNEL(cpu_instruction_set(), run_rows<Op>);
   const auto run = [&](uint32_t begin, uint32_t end) {
-    if (!blocks.pays()) return kernel(op, classify(op.rows), begin, end);
+    if (blocks.most_rows() == 0) return kernel(op, classify(op.rows), begin, end);
     for (Op block = op; begin < end; begin += block.rows.count) {
       blocks.load(begin, end, block.rows);
       kernel(block, classify(block.rows), 0, block.rows.count);

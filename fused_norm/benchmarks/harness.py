@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from fused_norm.benchmarks import heads, layers, norms, softmaxes
 from fused_norm.benchmarks.jobs import MISSING_PEERS, Case, Contender, Inputs, Job, missing_peers
-from fused_norm.timing import replay_time, wall_time, wall_times
+from fused_norm.timing import replay_time, wall_times
 
 BUILDERS = dict.fromkeys(norms.OPERATORS, norms.case) | softmaxes.BUILDERS
 BUILDERS |= dict.fromkeys(heads.OPTIONS, heads.case) | dict.fromkeys(layers.OPTIONS, layers.case)
@@ -88,18 +88,15 @@ class Timer:
         self.length = max(2 * count, 6) if rotated else 100
         self.sets = [case.make_inputs() for _ in range(count)]
 
-    @torch.no_grad()
     def __call__(self, contender: Contender, sets: list[Inputs] | None = None) -> float:
-        calls = [partial(contender, **inputs) for inputs in sets or self.sets]
-        if self.replayed:
-            return replay_time(calls, self.length)
-        return wall_time(calls[0], self.device)
+        return self.all([contender], sets)[0]
 
     @torch.no_grad()
-    def all(self, contenders: list[Contender]) -> list[float]:
+    def all(self, contenders: list[Contender], sets: list[Inputs] | None = None) -> list[float]:
+        calls = [[partial(each, **inputs) for inputs in sets or self.sets] for each in contenders]
         if self.replayed:
-            return [*map(self, contenders)]
-        return wall_times([partial(each, **self.sets[0]) for each in contenders], self.device)
+            return [replay_time(rotation, self.length) for rotation in calls]
+        return wall_times([rotation[0] for rotation in calls], self.device)
 
     def copy(self, moved_bytes: int) -> float:
         copied = partial(torch.randn, max(moved_bytes // 8, 1), device=self.device)

@@ -80,6 +80,7 @@ class LaneRows {
 
  private:
   static constexpr int64_t kBlock = kTilesPerSum * Io::kSize;
+  static_assert(kShortWidth <= kBlock, "resident rows are one block of the cache");
 
   // Later rows of a column: the processor cannot follow so many columns by itself.
   static void prefetch(const std::byte* column) {
