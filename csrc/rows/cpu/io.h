@@ -136,6 +136,16 @@ struct UniformIo : IoBase<UniformIo<T, kKnown>, float> {
   static Tile<float> round(const Tile<float>& tile, DType) { return Converter::round(tile); }
 };
 
+// The same, but the weight and the bias are float32.
+template <class T, Specialization kKnown>
+struct WideParameterIo : UniformIo<T, kKnown> {
+  template <class Use>
+  Tile<float> with_parameter(int slot, Use use) const {
+    return use(this->from_column_order(
+        this->template read_as<Codec<float, float>, float>(slot, sizeof(float))));
+  }
+};
+
 // Each operand has its own dtype and column stride.
 template <class Derived, class Real>
 struct AnyOperandIo : IoBase<Derived, Real> {

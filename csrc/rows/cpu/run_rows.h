@@ -4,6 +4,7 @@
 #include "rows/cpu/kernels.h"
 #include "rows/cpu/stages.h"
 #include "rows/ops/norm.h"
+#include "rows/plan/row_problem.h"
 
 namespace fused_norm::cpu::CPU_CAPABILITY {
 
@@ -85,23 +86,48 @@ void run_resident(const Op& op, uint32_t begin, uint32_t end) {
   }
 }
 
-// In the first specialisation, from the kNext-th on, that matches. They are exact, as a branch on
-// an option in each tile costs a CPU 10 to 25%. A T of void stands for mixed dtypes and strides.
-template <class Op, class T, int kNext = 0>
-void run_specialized(const Op& op, uint32_t begin, uint32_t end) {
-  constexpr bool kMixed = std::is_void_v<T>;
-  // Of such calls, only the plain norms' are common enough to pay for the build time.
-  constexpr Detail kMixedDetail =
-      kSpecializes && std::is_same_v<Op, Norm> ? Detail::kCoarse : Detail::kNone;
-  constexpr Specialization kSpec =
-      compiled_specialization<Op>(kNext, kMixed ? kMixedDetail : Detail::kExact);
-  if constexpr (kSpec != kGeneral<Op>) {
-    if (!kSpec.matches(op.rows.features)) return run_specialized<Op, T, kNext + 1>(op, begin, end);
-  }
-  if constexpr (kMixed) {
-    run_resident<Op, FastestMixedIo, kSpec>(op, begin, end);
+// In the first specialisation that matches, from the kNext-th on, or else in `otherwise`.
+template <class Op, Detail kDetail, int kNext = 0>
+void specialize(const Op& op, auto run, auto otherwise) {
+  constexpr Specialization kSpec = compiled_specialization<Op>(kNext, kDetail);
+  if constexpr (kSpec == kGeneral<Op>) {
+    otherwise();
+  } else if (kSpec.matches(op.rows.features)) {
+    run.template operator()<kSpec>();
   } else {
+    specialize<Op, kDetail, kNext + 1>(op, run, otherwise);
+  }
+}
+
+// Specialisations are exact, as a branch on an option in each tile costs a CPU 10 to 25%.
+template <class Op, class T>
+void run_uniform(const Op& op, uint32_t begin, uint32_t end) {
+  const auto run = [&]<Specialization kSpec>() {
     run_resident<Op, UniformIo<T, kSpec>, kSpec>(op, begin, end);
+  };
+  specialize<Op, Detail::kExact>(op, run, [&] { run.template operator()<kGeneral<Op>>(); });
+}
+
+// Only the plain norms are called so often with mixed dtypes or strides that specialisations pay
+// for their build time.
+template <class Op>
+void run_mixed(const Op& op, uint32_t begin, uint32_t end) {
+  const auto run = [&]<Specialization kSpec>() {
+    run_resident<Op, FastestMixedIo, kSpec>(op, begin, end);
+  };
+  const auto run_general = [&] { run.template operator()<kGeneral<Op>>(); };
+  if constexpr (kSpecializes && std::is_same_v<Op, Norm>) {
+    const bool wide =
+        are_wide(op.rows, Op::kParameters) && classify(op.rows, Op::kParameters) != Access::kMixed;
+    const auto run_fastest = [&]<Specialization kSpec>() {
+      if (!wide) return run.template operator()<kSpec>();
+      op.rows.dtype(0) == DType::kBFloat16
+          ? run_resident<Op, WideParameterIo<at::BFloat16, kSpec>, kSpec>(op, begin, end)
+          : run_resident<Op, WideParameterIo<at::Half, kSpec>, kSpec>(op, begin, end);
+    };
+    specialize<Op, Detail::kCoarse>(op, run_fastest, run_general);
+  } else {
+    run_general();
   }
 }
 
@@ -115,10 +141,10 @@ template <class Op>
   if constexpr (kSpecializes) {
     if (access != Access::kMixed) {
       return visit<float>(op.rows.dtype(0),
-                          [&]<class T>(T) { run_specialized<Op, T>(op, begin, end); });
+                          [&]<class T>(T) { run_uniform<Op, T>(op, begin, end); });
     }
   }
-  run_specialized<Op, void>(op, begin, end);
+  run_mixed(op, begin, end);
 }
 
 }  // namespace fused_norm::cpu::CPU_CAPABILITY
