@@ -135,6 +135,20 @@ def test_more_rows_than_a_grid_dimension(device, shape):
     check("rms", x, s[0], weight=w)
 
 
+@pytest.mark.parametrize("width", [5, 37, 96, 2056])
+@pytest.mark.parametrize("strict", [False, True])
+def test_widening_the_parameters_changes_no_bit(dtype, kind, width, strict):
+    tensors = operands((19, width), dtype, "cpu", kind)
+    x, skip = tensors.pop("input"), tensors.pop("skip")
+    wide = {name: tensor.float() for name, tensor in tensors.items()}
+    options = {"strict": strict, "return_sum": True}
+    expected = run(kind, x, skip, **tensors, **options)
+    assert_all_same_bits(run(kind, x, skip, **wide, **options), expected)
+    # A NaN whose low bits would carry into its sign if it were rounded as a number.
+    wide["weight"].view(torch.int32)[3] = 0x7FFFFFFF
+    assert run(kind, x, skip, **wide)[:, 3].isnan().all()
+
+
 @pytest.mark.parametrize("width", [5, 37, 96, 300])
 @pytest.mark.parametrize("wide_weight", [False, True])
 def test_hard_rows_among_narrow_ones(device, dtype, kind, width, wide_weight):
