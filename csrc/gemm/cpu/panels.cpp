@@ -147,17 +147,18 @@ Panel as_words(Panel b) {
   return b;
 }
 
-// Up to kRows rows, by as many columns at a time as registers allow. Memory delivers four columns
-// together faster than one after the other.
-template <class T, int kRows, bool kPaired>
+// Up to kRows rows. Long columns come from memory faster as several streams, so the panel is read
+// in as many parts at once as registers allow. Short ones are faster one after the other.
+template <class T, int kRows, bool kPaired, bool kShort = false>
 [[gnu::flatten]] void dot(const float* a, int64_t pitch, int64_t rows, const Panel& b,
                           float* sums) {
   constexpr int kSize = Tile<float>::size();
-  constexpr int kColumns = std::min((kSize == 32 ? 8 : 4) / kRows, 4);
+  constexpr int kColumns = kShort ? 1 : std::min((kSize == 32 ? 8 : 4) / kRows, 4);
   // The processor follows long columns by itself, unless conversions keep its queues full.
   const bool follows = sizeof(T) == 4 && kColumns > 1 && b.depth > 1024;
-  const int64_t ahead = follows ? 256 : std::max<int64_t>(kColumns * b.n_step, 4096);
-  for (int64_t n = 0; n < b.columns; n += kColumns) {
+  const int64_t ahead = follows ? 256 : 4096 / kColumns;
+  const int64_t part = ceil_div(b.columns, int64_t{kColumns});
+  for (int64_t n = 0; n < part; ++n) {
     Tile<float> lanes[kRows * kColumns];
 #pragma GCC unroll 8
     for (Tile<float>& sum : lanes) sum = Tile<float>(0);
@@ -165,7 +166,7 @@ template <class T, int kRows, bool kPaired>
       Tile<float> columns[kColumns];
 #pragma GCC unroll 4
       for (int j = 0; j < kColumns; ++j) {
-        const std::byte* column = b.at(k, std::min(n + j, b.columns - 1));
+        const std::byte* column = b.at(k, std::min(n + j * part, b.columns - 1));
         for (size_t byte = 0; byte < kSize * sizeof(T); byte += 64)
           __builtin_prefetch(column + ahead + byte, 0, 2);
         columns[j] = read_line<T>(column, sizeof(T), count);
@@ -185,7 +186,7 @@ template <class T, int kRows, bool kPaired>
     if (k < b.depth) add(k, b.depth - k);
 #pragma GCC unroll 8
     for (int i = 0; i < kRows * kColumns; ++i) {
-      sums[i / kColumns * Panel::kColumns + n + i % kColumns] =
+      sums[i / kColumns * Panel::kColumns + n + i % kColumns * part] =
           at::vec::vec_reduce_all<float>(std::plus<>(), lanes[i].low + lanes[i].high);
     }
   }
@@ -224,6 +225,9 @@ template <class T, int kRows, bool kPaired>
 [[gnu::flatten]] void multiply_few_rows(const float* a, int64_t pitch, int64_t rows, const Panel& b,
                                         float* sums) {
   const auto run = [&]<class T, bool kPaired>(const Panel& panel) {
+    constexpr size_t kShortBytes = 512;  // of a column
+    if (rows == 1 && panel.depth * sizeof(T) <= kShortBytes)
+      return dot<T, 1, kPaired, true>(a, pitch, rows, panel, sums);
     for (int64_t row = 0; row < rows; row += 4) {
       constexpr std::array kDots{dot<T, 1, kPaired>, dot<T, 2, kPaired>, dot<T, 4, kPaired>};
       kDots[std::min<int64_t>(rows - row, 3) - 1](a + row * pitch, pitch, rows - row, panel,
