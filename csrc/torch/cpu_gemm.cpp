@@ -16,7 +16,9 @@ namespace {
 
 using cpu::Panel;
 
-constexpr int64_t kRowsPerTask = 512;  // over which the packing of a panel is spread
+constexpr int64_t kRowsPerTask = 512;   // over which the packing of a panel is spread
+constexpr int64_t kRowsToSplit = 64;    // for each thread, which then packs every panel
+constexpr int64_t kTasksToBalance = 4;  // for each thread
 constexpr int64_t kMultipliesPerThread = 1 << 17;
 
 constexpr int64_t kAmxRows = 32;
@@ -117,8 +119,11 @@ class Tasks {
         panels_(ceil_div(n_, Panel::kColumns)),
         matrices_(logits.numel() / (m_ * n_)),
         way_(way) {
-    const int64_t pieces = std::max(ceil_div(m_, kRowsPerTask),
-                                    ceil_div(int64_t{at::get_num_threads()}, matrices_ * panels_));
+    const int64_t threads = at::get_num_threads();
+    int64_t pieces = std::max(ceil_div(m_, kRowsPerTask), ceil_div(threads, matrices_ * panels_));
+    // A few tasks, or those of a narrow last panel, would leave threads idle.
+    if (matrices_ * panels_ * pieces < kTasksToBalance * threads && m_ >= kRowsToSplit * threads)
+      pieces = ceil_div(pieces, threads) * threads;
     rows_ = ceil_div(m_, pieces);
   }
 
