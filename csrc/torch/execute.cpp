@@ -48,11 +48,14 @@ void run_on_cpu(const Op& op) {
     }
   }
   static const auto kernel = FN_CPU_KERNEL(cpu_instruction_set(), run_rows<Op>);
+  const auto run_rows = [](const Op& part, uint32_t begin, uint32_t end) {
+    kernel(part, describe_problem(part.rows, Op::kStreamedInputs, Op::kParameters), begin, end);
+  };
   const auto run = [&](uint32_t begin, uint32_t end) {
-    if (blocks.most_rows() == 0) return kernel(op, classify(op.rows), begin, end);
+    if (blocks.most_rows() == 0) return run_rows(op, begin, end);
     for (Op block = op; begin < end; begin += block.rows.count) {
       blocks.load(begin, end, block.rows);
-      kernel(block, classify(block.rows), 0, block.rows.count);
+      run_rows(block, 0, block.rows.count);
       blocks.store(begin, block.rows);
     }
   };

@@ -9,7 +9,7 @@
 
 #include "core/arithmetic.h"
 #include "rows/ops/softmax.h"
-#include "rows/plan/row_variants.h"
+#include "rows/plan/row_problem.h"
 
 namespace fused_norm::cpu {
 
@@ -58,7 +58,7 @@ struct Matrix {
 #define FN_DECLARE_CPU_KERNELS(instruction_set)                                             \
   namespace fused_norm::cpu::instruction_set {                                              \
   template <class Op>                                                                       \
-  void run_rows(const Op& op, Access access, uint32_t begin, uint32_t end);                 \
+  void run_rows(const Op& op, const RowProblem& problem, uint32_t begin, uint32_t end);     \
   void run_in_lanes(const Softmax& op, uint32_t begin, uint32_t end);                       \
   void transpose(const Matrix& source, const Matrix& target, int64_t rows, int64_t columns, \
                  int element_size);                                                         \

@@ -109,16 +109,14 @@ void run_uniform(const Op& op, uint32_t begin, uint32_t end) {
 }
 
 // Only the plain norms are called so often with mixed dtypes or strides that specialisations pay
-// for their build time.
+// for their build time. Rows are `wide` if only their parameters differ, by being float32.
 template <class Op>
-void run_mixed(const Op& op, uint32_t begin, uint32_t end) {
+void run_mixed(const Op& op, bool wide, uint32_t begin, uint32_t end) {
   const auto run = [&]<Specialization kSpec>() {
     run_resident<Op, FastestMixedIo, kSpec>(op, begin, end);
   };
   const auto run_general = [&] { run.template operator()<kGeneral<Op>>(); };
   if constexpr (kSpecializes && std::is_same_v<Op, Norm>) {
-    const bool wide =
-        are_wide(op.rows, Op::kParameters) && classify(op.rows, Op::kParameters) != Access::kMixed;
     const auto run_fastest = [&]<Specialization kSpec>() {
       if (!wide) return run.template operator()<kSpec>();
       op.rows.dtype(0) == DType::kBFloat16
@@ -133,18 +131,20 @@ void run_mixed(const Op& op, uint32_t begin, uint32_t end) {
 
 // float64 and rows wider than the cache are rare, and get the kernels that are quickest to compile.
 template <class Op>
-[[gnu::flatten]] void run_rows(const Op& op, Access access, uint32_t begin, uint32_t end) {
+[[gnu::flatten]] void run_rows(const Op& op, const RowProblem& problem, uint32_t begin,
+                               uint32_t end) {
+  const Access access = problem.access;
   if (access == Access::kDouble)
     return run_row_by_row<Op, CompactIo<double>, kGeneral<Op>, false>(op, begin, end);
   if (op.rows.width * int64_t{sizeof(float)} > kCacheBytes)
     return run_row_by_row<Op, CompactIo<float>, kGeneral<Op>, false>(op, begin, end);
   if constexpr (kSpecializes) {
-    if (access != Access::kMixed) {
+    if (access != Access::kMixed && !problem.wide_parameters) {
       return visit<float>(op.rows.dtype(0),
                           [&]<class T>(T) { run_uniform<Op, T>(op, begin, end); });
     }
   }
-  run_mixed(op, begin, end);
+  run_mixed(op, access != Access::kMixed, begin, end);
 }
 
 }  // namespace fused_norm::cpu::CPU_CAPABILITY

@@ -22,8 +22,8 @@ namespace fused_norm::cpu::CPU_CAPABILITY {
   }
 }
 
-template void run_rows(const Softmax&, Access, uint32_t, uint32_t);
-template void run_rows(const CappedSoftmax&, Access, uint32_t, uint32_t);
-template void run_rows(const GeneralLogProb&, Access, uint32_t, uint32_t);
+template void run_rows(const Softmax&, const RowProblem&, uint32_t, uint32_t);
+template void run_rows(const CappedSoftmax&, const RowProblem&, uint32_t, uint32_t);
+template void run_rows(const GeneralLogProb&, const RowProblem&, uint32_t, uint32_t);
 
 }  // namespace fused_norm::cpu::CPU_CAPABILITY

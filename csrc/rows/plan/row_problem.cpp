@@ -4,6 +4,18 @@
 #include <utility>
 
 namespace fused_norm {
+namespace {
+
+// Whether the operands among `parameters` are float32, beside a first one of half precision.
+bool are_wide(const Rows& rows, Features parameters) {
+  const Features present{rows.features.bits & parameters.bits};
+  bool wide = present.bits != 0 && size_of(rows.dtype(0)) == 2;
+  for (int slot = 0; wide && slot < kFirstStatistic; ++slot)
+    wide = !present.has(slot) || rows.dtype(slot) == DType::kFloat32;
+  return wide;
+}
+
+}  // namespace
 
 Access classify(const Rows& rows, Features wide) {
   const DType dtype = rows.dtype(0);
@@ -24,14 +36,6 @@ Access classify(const Rows& rows, Features wide) {
     address_bits |= quantized ? bits * size_of(dtype) : bits;
   }
   return std::max(access, address_bits % kVectorBytes == 0 ? Access::kAligned : Access::kShifted);
-}
-
-bool are_wide(const Rows& rows, Features parameters) {
-  const Features present{rows.features.bits & parameters.bits};
-  bool wide = present.bits != 0 && size_of(rows.dtype(0)) == 2;
-  for (int slot = 0; wide && slot < kFirstStatistic; ++slot)
-    wide = !present.has(slot) || rows.dtype(slot) == DType::kFloat32;
-  return wide;
 }
 
 int count_dense_outputs(const Rows& rows, int first, int slots) {

@@ -32,9 +32,6 @@ struct RowProblem {
 // The cheapest access that serves every operand, if those in `wide` may be float32.
 Access classify(const Rows& rows, Features wide = {});
 
-// Whether the operands among `parameters` are float32, beside a first one of half precision.
-bool are_wide(const Rows& rows, Features parameters);
-
 // Whether the operand's neighbouring rows are closer in memory than its neighbouring columns.
 bool runs_across(const Rows& rows, int slot);
 
