@@ -98,17 +98,22 @@ def _host_steps(cxx: list[str], cuda: Path | None) -> Iterator[Step]:
     folders = toolchain.cuda_folders(cuda, "include") if cuda else []
     with_cuda = ["-DFN_WITH_CUDA", *(f"-isystem{path}" for path in folders)] if cuda else []
     sources = sorted(SOURCES.rglob("*.cpp"))
-    # PyTorch's headers take most of a file's time, so the files that need them are compiled as one.
-    last, *others = [source for source in sources if "torch" in _folders(source)]
-    yield "torch.o", last, command + with_cuda + [f"-include{other}" for other in others]
+    bindings = [source for source in sources if "torch" in _folders(source)]
+    kernels = [source for source in sources if "cpu" in _folders(source)]
+    yield _unit("torch.o", bindings, command + with_cuda)
+    yield _unit("DEFAULT.o", kernels, [*command, "-DCPU_CAPABILITY=DEFAULT"])
+    for name, flags in instruction_sets.items():
+        macros = [f"-DCPU_CAPABILITY={name}", f"-DCPU_CAPABILITY_{name}"]
+        yield _unit(f"{name}.o", kernels, command + macros + flags)
     for source in sources:
-        if "cpu" in _folders(source):
-            yield _object(source), source, [*command, "-DCPU_CAPABILITY=DEFAULT"]
-            for name, flags in instruction_sets.items():
-                macros = [f"-DCPU_CAPABILITY={name}", f"-DCPU_CAPABILITY_{name}"]
-                yield f"{name}/{_object(source)}", source, command + macros + flags
-        elif "torch" not in _folders(source) and (cuda or not _folders(source) & CUDA_FOLDERS):
+        if source not in bindings + kernels and (cuda or not _folders(source) & CUDA_FOLDERS):
             yield _object(source), source, command + with_cuda
+
+
+def _unit(target: str, sources: list[Path], command: list[str]) -> Step:
+    """One translation unit for several files, as PyTorch's headers take much of a file's time."""
+    last, *others = sources
+    return target, last, command + [f"-include{other}" for other in others]
 
 
 def _folders(source: Path) -> set[str]:

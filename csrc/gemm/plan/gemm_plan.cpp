@@ -14,7 +14,6 @@ constexpr int kShallowK = 128;
 constexpr int kMaxRecomputeK = 256;
 // Two blocks to a multiprocessor, each of which also takes 1 KiB for the system.
 constexpr int kHalfSharedBytes = 113 * 1024;
-constexpr int64_t kMaxExtent = int64_t{1} << 30;
 
 int max_cluster(const DeviceFacts& device) {
   return std::min(kMaxGemmCluster, device.max_cluster);
@@ -148,7 +147,7 @@ bool can_rescale(const GemmProblem& problem, int64_t workspace_bytes) {
   const double tiles = static_cast<double>(problem.batch * problem.m) *
                        static_cast<double>(ceil_div(problem.n, kSliceTile));
   return problem.half_result &&
-         8 * tiles <= static_cast<double>(std::min(workspace_bytes, kMaxExtent));
+         8 * tiles <= static_cast<double>(std::min(workspace_bytes, kMaxGemmExtent));
 }
 
 double rescale_time(const GemmProblem& problem, const DeviceFacts& device) {
@@ -303,8 +302,8 @@ GemmPlan plan_gemm(const GemmProblem& problem, const DeviceFacts& device,
   plan.workspace_bytes = request.workspace_bytes.value_or(problem.log_prob ? 32 << 20 : 240 << 20);
   // Coordinates and block numbers are 32 bits wide.
   const bool addressable =
-      std::max({problem.m, problem.n, problem.k}) <= kMaxExtent &&
-      problem.batch * ceil_div(problem.m, kBox) <= kMaxExtent / kMaxGemmCluster;
+      std::max({problem.m, problem.n, problem.k}) <= kMaxGemmExtent &&
+      problem.batch * ceil_div(problem.m, kBox) <= kMaxGemmExtent / kMaxGemmCluster;
   const bool fusable = problem.fusable && addressable && problem.k > 0;
   plan.kind = request.kind.value_or(fusable ? choose_kind(problem, device, plan.workspace_bytes)
                                             : GemmKind::kWorkspace);

@@ -20,6 +20,7 @@ inline constexpr int kStagingBytes = kWarpRows * kBox * 2;  // a buffer on the w
 inline constexpr int kMaxBuffers = 2;
 inline constexpr int kSliceTile = 256;  // columns, of kReduce and kRescale
 inline constexpr int kMaxGemmCluster = 8;
+inline constexpr int64_t kMaxGemmExtent = int64_t{1} << 30;
 inline constexpr int kMaxStages = 8;
 inline constexpr int kBarrierBytes = (2 * kMaxStages + 1) * 8;
 inline constexpr int kMaxSharedBytes = 227 * 1024;

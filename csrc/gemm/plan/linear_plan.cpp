@@ -12,7 +12,6 @@ namespace fused_norm {
 namespace {
 
 constexpr int kRows = 2 * kBox;
-constexpr int64_t kMaxExtent = int64_t{1} << 30;
 
 // Estimates are in microseconds, fitted to an H200. They only have to rank the plans.
 constexpr double kLaunch = 2.2;
@@ -149,9 +148,9 @@ std::optional<LinearPlan> with_norm(LinearPlan plan, const DeviceFacts& device) 
 LinearPlan plan_linear(const LinearProblem& problem, const DeviceFacts& device,
                        const GemmRequest& request) {
   // Coordinates and task numbers are 32 bits wide.
-  const bool fusable = problem.fusable &&
-                       std::max({problem.m, problem.n, problem.k}) <= kMaxExtent &&
-                       ceil_div(problem.m, kRows) * ceil_div(problem.n, kRows) <= kMaxExtent / 2;
+  const bool fusable =
+      problem.fusable && std::max({problem.m, problem.n, problem.k}) <= kMaxGemmExtent &&
+      ceil_div(problem.m, kRows) * ceil_div(problem.n, kRows) <= kMaxGemmExtent / 2;
   if (!fusable && request.kind == GemmKind::kLinear)
     throw std::invalid_argument("no kernel runs this problem without a workspace");
   if (!fusable || request.kind == GemmKind::kWorkspace) return {};
