@@ -253,3 +253,17 @@ def test_rows_that_run_across_memory(device, dtype, kind, shape):
     across = {name: tensors[name].mT.contiguous().mT for name in ("input", "skip", "gate")}
     assert_same_bits(check(kind, **tensors | across), expected[0])
     assert_all_same_bits(SKIP_NORM_[kind](**tensors | across, return_stats=True), expected)
+
+
+@pytest.mark.parametrize("shape", [(2, 35, 20_001), (1, 3, 270_000)], ids=str)
+def test_wide_rows_are_transposed_only_into_free_outputs(device, dtype, kind, shape):
+    tensors = operands(shape, dtype, device, kind)
+    x, skip = tensors.pop("input"), tensors.pop("skip")
+    turned_x, turned_skip = (each.mT.contiguous().mT for each in (x, skip))
+    expected = run(kind, x, skip, **tensors, return_sum=True)
+    assert_all_same_bits(run(kind, turned_x, turned_skip, **tensors, return_sum=True), expected)
+    assert_same_bits(run(kind, turned_x, turned_skip, **tensors), expected[0])
+    spent = skip.clone()
+    assert_same_bits(run(kind, turned_x, spent, **tensors, out=spent), expected[0])
+    assert_same_bits(fused_norm.softmax(turned_x), fused_norm.softmax(x))
+    assert_all_same_bits((turned_x, turned_skip), (x, skip))

@@ -164,6 +164,13 @@ struct Rows {
     return result;
   }
 
+  // For an input that has been copied to an output.
+  void read_from(int input, int output) {
+    operand[input] = operand[output];
+    column_step[input] = column_step[output];
+    end[input] = end[output];
+  }
+
   FN_HOST_DEVICE void put_statistic(int slot, const Position& row, float value) const {
     if (features.has(slot)) *reinterpret_cast<float*>(address(slot, row)) = value;
   }

@@ -22,9 +22,7 @@ void move_to_outputs(Rows& rows, int streams, int first_output, c10::Device devi
     if (!rows.features.has(slot) || !runs_across(rows, slot)) continue;
     const int output = first_output + slot;
     cuda::launch_transpose(rows, slot, output, stream);
-    rows.operand[slot] = rows.operand[output];
-    rows.column_step[slot] = rows.column_step[output];
-    rows.end[slot] = rows.end[output];
+    rows.read_from(slot, output);
   }
 }
 

@@ -47,6 +47,13 @@ void run_on_cpu(const Op& op) {
                               [&](uint32_t begin, uint32_t end) { in_lanes(op, begin, end); });
     }
   }
+  if constexpr (Op::kOutputs > 0) {
+    if (blocks.is_cramped()) {
+      Op moved = op;
+      if (transpose_into_outputs(moved.rows, Op::kStreamedInputs, Op::kResult))
+        return run_on_cpu(moved);
+    }
+  }
   static const auto kernel = FN_CPU_KERNEL(cpu_instruction_set(), run_rows<Op>);
   const auto run_rows = [](const Op& part, uint32_t begin, uint32_t end) {
     kernel(part, describe_problem(part.rows, Op::kStreamedInputs, Op::kParameters), begin, end);

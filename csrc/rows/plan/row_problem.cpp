@@ -67,17 +67,20 @@ bool has_adjacent_rows(const Rows& rows, int slot) {
   return std::cmp_equal(rows.operand[slot].step[0], size_of(rows.dtype(slot)));
 }
 
+bool can_transpose_into(const Rows& rows, int slot, int output) {
+  // An output is either apart from an input or the same as it.
+  const auto is_output = [&](const Rows::Operand& other) {
+    return other.data == rows.operand[output].data;
+  };
+  return rows.features.has(output) && rows.dtype(output) == rows.dtype(slot) &&
+         rows.column_step[output] == size_of(rows.dtype(slot)) && has_adjacent_rows(rows, slot) &&
+         std::ranges::count_if(rows.operand, is_output) == 1;
+}
+
 bool can_transpose(const Rows& rows, int streams, int first_output) {
-  for (int slot = 0; slot < kFirstStatistic; ++slot) {
-    if (!rows.features.has(slot) || !runs_across(rows, slot) || slot >= streams) continue;
-    const int output = first_output + slot;
-    const auto is_output = [&](const Rows::Operand& other) {
-      return other.data == rows.operand[output].data;
-    };
-    // An output is either apart from an input or the same as it.
-    if (!rows.features.has(output) || rows.dtype(output) != rows.dtype(slot) ||
-        rows.column_step[output] != size_of(rows.dtype(slot)) || !has_adjacent_rows(rows, slot) ||
-        std::ranges::count_if(rows.operand, is_output) > 1)
+  for (int slot = 0; slot < streams; ++slot) {
+    if (rows.features.has(slot) && runs_across(rows, slot) &&
+        !can_transpose_into(rows, slot, first_output + slot))
       return false;
   }
   return runs_across(rows, 0);

@@ -41,6 +41,9 @@ bool has_adjacent_rows(const Rows& rows, int slot);
 // The first `streams` operands are those that are read once per row.
 RowProblem describe_problem(const Rows& rows, int streams, Features parameters);
 
+// Whether an input that runs across memory could be transposed into that output, and read there.
+bool can_transpose_into(const Rows& rows, int slot, int output);
+
 // Whether the first operand runs across memory, and each streamed one that does could be transposed
 // into the output of its number, counted from `first_output`.
 bool can_transpose(const Rows& rows, int streams, int first_output);
