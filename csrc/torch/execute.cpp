@@ -25,13 +25,11 @@ namespace {
 constexpr int64_t kElementsPerTask = 16384;
 constexpr int64_t kElementsPerRow = 64;  // what a row's reductions cost beside its elements
 
-// Whether a softmax along another dimension than the last can give each row a lane. That adds
-// in the order of the x86 instruction sets' own reductions.
+// Whether a softmax along another dimension than the last can give each row a lane.
 bool suits_lanes(const Rows& rows) {
   return rows.extent[0].size >= 8 && has_adjacent_rows(rows, Softmax::kInput) &&
          has_adjacent_rows(rows, Softmax::kResult) && !rows.features.has(Softmax::kQuery) &&
-         !rows.features.has(Softmax::kMaximum) && classify(rows) != Access::kDouble &&
-         cpu_instruction_set() != "DEFAULT";
+         !rows.features.has(Softmax::kMaximum) && classify(rows) != Access::kDouble;
 }
 
 template <class Op>
@@ -40,9 +38,10 @@ void run_on_cpu(const Op& op) {
   if constexpr (Op::kOutputs > 0) outputs.bits = ((1U << Op::kOutputs) - 1) << Op::kResult;
   const AcrossBlocks blocks(op.rows, outputs);
   if constexpr (std::is_same_v<Op, Softmax>) {
+    static const auto in_lanes = FN_AVX_KERNEL_OR(nullptr, cpu_instruction_set(), run_in_lanes);
     // Fewer than eight rows are transposed without vectors.
-    if (suits_lanes(op.rows) && (op.rows.width <= cpu::kShortWidth || blocks.most_rows() < 8)) {
-      static const auto in_lanes = FN_CPU_KERNEL(cpu_instruction_set(), run_in_lanes);
+    if (in_lanes != nullptr && suits_lanes(op.rows) &&
+        (op.rows.width <= cpu::kShortWidth || blocks.most_rows() < 8)) {
       return at::parallel_for(0, op.rows.count, ceil_div(kElementsPerTask, op.rows.width),
                               [&](uint32_t begin, uint32_t end) { in_lanes(op, begin, end); });
     }

@@ -73,11 +73,13 @@ FN_DECLARE_CPU_KERNELS(DEFAULT)
 FN_DECLARE_CPU_KERNELS(AVX2)
 FN_DECLARE_CPU_KERNELS(AVX512)
 
-// The `kernel` of the instruction set that has this name.
+// The `kernel` of the instruction set that has this name, if that is one of the AVX ones.
 #ifdef FN_WITH_AVX
-#define FN_CPU_KERNEL(name, kernel)          \
-  ((name) == "AVX512" ? &cpu::AVX512::kernel \
-                      : ((name) == "AVX2" ? &cpu::AVX2::kernel : &cpu::DEFAULT::kernel))
+#define FN_AVX_KERNEL_OR(otherwise, name, kernel) \
+  ((name) == "AVX512" ? &cpu::AVX512::kernel      \
+                      : ((name) == "AVX2" ? &cpu::AVX2::kernel : (otherwise)))
 #else
-#define FN_CPU_KERNEL(name, kernel) (&cpu::DEFAULT::kernel)
+#define FN_AVX_KERNEL_OR(otherwise, name, kernel) decltype (&cpu::DEFAULT::kernel)(otherwise)
 #endif
+
+#define FN_CPU_KERNEL(name, kernel) FN_AVX_KERNEL_OR(&cpu::DEFAULT::kernel, name, kernel)

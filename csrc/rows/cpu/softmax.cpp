@@ -4,8 +4,9 @@
 
 namespace fused_norm::cpu::CPU_CAPABILITY {
 
+// Lanes add in the order of the AVX kernels' reductions, so the baseline would get other bits.
+#ifdef FN_AVX
 [[gnu::flatten]] void run_in_lanes(const Softmax& shared_op, uint32_t begin, uint32_t end) {
-#ifdef FN_AVX  // the baseline adds in another order than lanes do, and never takes them
   const Softmax op = shared_op;
   Rows turned = op.rows;
   for (int slot = 0; slot < kMaxOperands; ++slot)
@@ -21,8 +22,8 @@ namespace fused_norm::cpu::CPU_CAPABILITY {
     };
     op.rows.width <= kShortWidth ? run.operator()<true>() : run.operator()<false>();
   }
-#endif
 }
+#endif
 
 template void run_rows(const Softmax&, const RowProblem&, uint32_t, uint32_t);
 template void run_rows(const CappedSoftmax&, const RowProblem&, uint32_t, uint32_t);
