@@ -312,7 +312,7 @@ def test_heads_take_one_launch_or_none(cuda):
         return [names.count(f"::{name}_kernel<") for name in ("linear", "row", "heads")]
 
     assert kernels("workspace") == [0, 1, 1]
-    assert kernels("linear") == [2, 1, 0]
+    assert kernels("linear") == [2, 0, 0]
 
 
 @halves
