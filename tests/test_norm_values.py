@@ -163,6 +163,17 @@ def test_known_values(device, kind, dtype, values, options, expected):
     torch.testing.assert_close(actual[: len(expected)], tensor(expected), rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize("width", [256, 744, 1024, 5000])
+def test_terms_that_all_round_one_way(device, kind, width):
+    """Their errors add up, where those of random terms cancel."""
+    level = torch.linspace(0.1, 1, 64, device=device)[:, None]
+    coarse = torch.randn(64, width, device=device).bfloat16()
+    outlier = torch.arange(width, device=device) == 0
+    check(kind, coarse + 3.5 * level)
+    check(kind, torch.where(coarse > 0, level, 2 * level))
+    check(kind, torch.where(outlier, 1, level / 1000))
+
+
 def test_float32_weight_beside_bfloat16(device):
     ones = torch.ones(2, 8, dtype=bf16, device=device)
     assert_same_bits(fused_norm.rms_norm(ones, 8, torch.full((8,), 2.0, device=device)), ones * 2)

@@ -65,6 +65,14 @@ def test_one_finite_logit(device, dtype, place):
     assert_same_bits(fused_norm.softmax(x), (x == 0).to(dtype))
 
 
+@pytest.mark.parametrize("width", [256, 1024, 30000])
+def test_a_sink_among_equal_logits(device, width):
+    """Each of the others rounds the same way when it is added to the sink's weight."""
+    x = torch.linspace(-18, -8, 64, device=device)[:, None].repeat(1, width)
+    x[:, 0] = 0
+    assert_same_bits(check_softmax(x.T.contiguous(), 0).T, check_softmax(x))
+
+
 def test_far_from_zero(device):
     x = torch.tensor([[-60000, -60001], [3e38, -3e38], [-3e38, -3e38]], device=device)
     expected = torch.tensor([[0.731059, 0.268941], [1, 0], [0.5, 0.5]], device=device)

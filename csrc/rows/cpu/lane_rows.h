@@ -79,7 +79,8 @@ class LaneRows {
   }
 
  private:
-  static constexpr int64_t kBlock = kTilesPerSum * Io::kSize;
+  static constexpr int kRun = kTilesPerRun * Io::kSize;
+  static constexpr int64_t kBlock = kTilesPerBlock * Io::kSize;
   static_assert(kShortWidth <= kBlock, "resident rows are one block of the cache");
 
   // Later rows of a column: the processor cannot follow so many columns by itself.
@@ -102,15 +103,19 @@ class LaneRows {
     }
   }
 
-  // In Row's order, for the same bits: columns a tile apart in sequence, then half onto half.
+  // In Row's order, for the same bits: runs of columns a tile apart, then half onto half.
   template <class Reduction, class Source>
   Tile accumulate(int width, Source source) const {
     alignas(Tile) float totals[Io::kSize][Io::kSize];  // tiles would be set to zero first
     int count = std::min<int>(width, Io::kSize);
     for (int i = 0; i < count; ++i) {
       Tile total(Reduction::identity);
-      for (int column = i; column < width; column += Io::kSize)
-        total = Reduction::add(total, source(cache_ + column * Io::kSize));
+      for (int first = i; first < width; first += kRun) {
+        Tile run(Reduction::identity);
+        for (int column = first; column < std::min(first + kRun, width); column += Io::kSize)
+          run = Reduction::add(run, source(cache_ + column * Io::kSize));
+        total = Reduction::merge(total, run);
+      }
       total.store(totals[i]);
     }
     for (int half = Io::kSize / 2; half > 0; half /= 2) {

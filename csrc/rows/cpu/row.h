@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <utility>
 
 #include "rows/cpu/block.h"
 #include "rows/cpu/exponential.h"
@@ -11,8 +12,10 @@
 
 namespace fused_norm::cpu::CPU_CAPABILITY {
 
-// Each lane adds at most this many values in Real; the blocks' totals are added in double.
-inline constexpr int kTilesPerSum = 64;
+// Similar terms all round the same way, so a sum's error grows with the number added in sequence.
+// A lane adds a run's values, then a block's runs; the blocks' totals are added in double.
+inline constexpr int kTilesPerRun = 8;
+inline constexpr int kTilesPerBlock = 4 * kTilesPerRun;
 
 template <class Op, class Io, Specialization kSpecialization, bool kResident>
 class Row {
@@ -155,7 +158,8 @@ class Row {
   }
 
  private:
-  static constexpr int64_t kBlock = kTilesPerSum * Io::kSize;
+  static constexpr int64_t kRun = kTilesPerRun * Io::kSize;
+  static constexpr int64_t kBlock = kTilesPerBlock * Io::kSize;
 
   Features features() const { return kSpecialization.fold(op_.rows.features); }
   // Only scales look at a result twice.
@@ -202,11 +206,17 @@ class Row {
     double total = Reduction::identity;
     for (int64_t first = begin; first < end; first += kBlock) {
       Tile lanes(Reduction::identity);
+      Tile run = lanes;
       for_each_tile(first, std::min(first + kBlock, end), [&](const Io& io) {
         Tile tile = source(io);
         if (io.count < Io::kSize) tile = select(in_tail_, tile, Tile(Reduction::identity));
-        lanes = Reduction::add(lanes, tile);
+        run = Reduction::add(run, tile);
+        if (std::is_base_of_v<Sum, Reduction> && io.count == Io::kSize &&
+            (io.first + Io::kSize) % kRun == 0) [[unlikely]] {
+          lanes = lanes + std::exchange(run, Tile(0));
+        }
       });
+      lanes = std::is_base_of_v<Sum, Reduction> ? lanes + run : run;
       if constexpr (!std::is_same_v<Reduction, Magnitude>) lanes = Io::to_column_order(lanes);
       const auto merge = [](const auto& a, const auto& b) { return Reduction::merge(a, b); };
       const Real block = at::vec::vec_reduce_all<Real>(merge, merge(lanes.low, lanes.high));
