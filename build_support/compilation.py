@@ -23,6 +23,7 @@ X86_FLAGS = {
     "AVX2": ["-mavx2", "-mfma", "-mf16c"],
     "AVX512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma", "-mf16c"],
 }
+X86_FLAGS["AVX512"] += ["-mamx-tile", "-mamx-bf16"]  # which only intrinsics use
 # Without contraction, every kernel variant rounds at the same points and gives the same bits.
 CXX_FLAGS = ["-std=c++23", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fopenmp"]
 CXX_FLAGS += ["-Wall", "-Wno-unknown-pragmas", "-Wno-psabi"]

@@ -2,7 +2,6 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/cpu/Utils.h>
-#include <ATen/native/CPUBlas.h>
 
 #include <cstring>
 
@@ -21,15 +20,12 @@ constexpr int64_t kRowsToSplit = 64;    // for each thread, which then packs eve
 constexpr int64_t kTasksToBalance = 4;  // for each thread
 constexpr int64_t kMultipliesPerThread = 1 << 17;
 
-constexpr int64_t kAmxRows = 32;
-constexpr int64_t kAmxWords = 32;
-
 struct alignas(64) Buffers {
   float panel[Panel::kDepth * Panel::kColumns];
   float sums[kRowsPerTask * Panel::kColumns];
-  float amx_rows[kAmxRows * Panel::kDepth];
+  float amx_rows[Panel::kAmxRows * Panel::kDepth];
 };
-static_assert(sizeof(Buffers) <= cpu::kCacheBytes && kRowsPerTask % kAmxRows == 0);
+static_assert(sizeof(Buffers) <= cpu::kCacheBytes && kRowsPerTask % Panel::kAmxRows == 0);
 
 // Whether the processor multiplies bfloat16 as it is.
 bool multiplies_pairs() {
@@ -38,26 +34,19 @@ bool multiplies_pairs() {
   return able;
 }
 
-// As multiply_panel, on Intel's matrix unit, through ATen's brgemm. That generates code for each
-// shape and pitch and never frees it, so the rows are copied and padded to one of eight shapes.
-void multiply_on_amx(const float* a, int64_t pitch, int64_t rows, const Panel& b, bool adds,
+void multiply_packed(const float* a, int64_t pitch, int64_t rows, const Panel& b, bool adds,
                      Buffers& buffers) {
-  const int64_t words = ceil_div(b.words(), kAmxWords) * kAmxWords;
-  std::fill(buffers.panel + b.words() * Panel::kColumns, buffers.panel + words * Panel::kColumns,
-            0.0F);
-  for (int64_t first = 0; first < rows; first += kAmxRows) {
-    for (int64_t row = 0; row < std::min(kAmxRows, rows - first); ++row) {
-      float* target = buffers.amx_rows + row * Panel::kDepth;
-      std::memcpy(target, a + (first + row) * pitch, b.words() * sizeof(float));
-      std::fill(target + b.words(), target + words, 0.0F);
-    }
-    at::native::cpublas::brgemm(kAmxRows, Panel::kColumns, 2 * words, 2 * Panel::kDepth,
-                                Panel::kColumns, Panel::kColumns, adds,
-                                reinterpret_cast<const at::BFloat16*>(buffers.amx_rows),
-                                reinterpret_cast<const at::BFloat16*>(buffers.panel),
-                                buffers.sums + first * Panel::kColumns);
+#ifdef FN_WITH_AVX
+  static const bool amx = multiplies_pairs() &&
+                          at::cpu::get_cpu_capabilities().at("amx_bf16").toBool() &&
+                          at::cpu::init_amx();
+  if (amx && b.paired) {
+    return cpu::AVX512::multiply_panel_on_amx(a, pitch, rows, b, buffers.panel, adds, buffers.sums,
+                                              buffers.amx_rows);
   }
-  at::native::cpublas::brgemm_release();
+#endif
+  static const auto kernel = FN_CPU_KERNEL(cpu_instruction_set(), multiply_panel);
+  kernel(a, pitch, rows, b, buffers.panel, adds, buffers.sums);
 }
 
 bool takes_pairs(const at::Tensor& a, const at::Tensor& b) {
@@ -144,16 +133,12 @@ class Tasks {
 
   static void multiply(const T* a, int64_t pitch, int64_t rows, const Panel& b, Buffers& buffers) {
     static const auto pack = FN_CPU_KERNEL(cpu_instruction_set(), pack_panel);
-    static const auto kernel = FN_CPU_KERNEL(cpu_instruction_set(), multiply_panel);
-    const bool amx = kPaired && at::native::cpublas::could_pack(at::kBFloat16);
     for (int64_t k = 0; k < b.depth; k += kDepth) {
       Panel piece = b;
       piece.data = b.at(k, 0);
       piece.depth = std::min(kDepth, b.depth - k);
       pack(piece, buffers.panel);
-      const auto* words = reinterpret_cast<const float*>(a + k);
-      amx ? multiply_on_amx(words, pitch, rows, piece, k > 0, buffers)
-          : kernel(words, pitch, rows, piece, buffers.panel, k > 0, buffers.sums);
+      multiply_packed(reinterpret_cast<const float*>(a + k), pitch, rows, piece, k > 0, buffers);
     }
   }
 

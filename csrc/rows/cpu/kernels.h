@@ -30,8 +30,9 @@ std::byte* thread_cache();
 // `paired`, the bfloat16 of an even k and of the next.
 struct Panel {
   static constexpr int64_t kColumns = 64;
-  static constexpr int64_t kFewRows = 8;  // of the first factor, which need no packing
-  static constexpr int64_t kDepth = 256;  // words; longer sums in sequence would lose accuracy
+  static constexpr int64_t kFewRows = 8;   // of the first factor, which need no packing
+  static constexpr int64_t kAmxRows = 32;  // of the first factor, which AMX takes together
+  static constexpr int64_t kDepth = 256;   // words; longer sums in sequence would lose accuracy
 
   const std::byte* data;
   DType dtype;
@@ -65,6 +66,8 @@ struct Matrix {
   void pack_panel(const Panel& b, float* panel);                                            \
   void multiply_panel(const float* a, int64_t pitch, int64_t rows, const Panel& b,          \
                       const float* panel, bool adds, float* sums);                          \
+  void multiply_panel_on_amx(const float* a, int64_t pitch, int64_t rows, const Panel& b,   \
+                             float* panel, bool adds, float* sums, float* padded);          \
   void multiply_few_rows(const float* a, int64_t pitch, int64_t rows, const Panel& b,       \
                          float* sums);                                                      \
   }
