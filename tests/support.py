@@ -29,6 +29,13 @@ def operands(shape, dtype, device, kind="layer", mean=0.0):
     return {name: tensor.to(dtype) for name, tensor in tensors.items()}
 
 
+def sink_factors(m, n, device):
+    """Whose product is zero in its first column, and in each row one low value in the others."""
+    a, b = torch.zeros(m, 64, device=device), torch.zeros(64, n, device=device)
+    a[:, 0], b[0, 1:] = torch.linspace(10, 20, m), -1
+    return a.bfloat16(), b.bfloat16()
+
+
 def run(kind, input, skip=None, **options):
     if skip is None:
         return NORM[kind](input, input.shape[-1], **options)

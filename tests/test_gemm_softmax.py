@@ -14,6 +14,7 @@ from support import (
     forced_direct_gemm,
     forced_gemm_plan,
     refused,
+    sink_factors,
 )
 
 import fused_norm
@@ -149,6 +150,14 @@ def test_nan_stays_in_its_row_and_huge_biases_are_harmless(device, plan, shapes)
     )
     torch.testing.assert_close(result[2], torch.full_like(result[2], 1 / n))
     assert result[3].tolist() == [1] + [0] * (n - 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "n"), [("workspace", 20000), ("single_pass", 1000), ("recompute", 20000)]
+)
+def test_a_sink_among_equal_logits(device, kind, n):
+    with forced_gemm_plan(device, kind=kind):
+        check_gemm(*sink_factors(200, n, device), out_dtype=f32)
 
 
 @every_plan

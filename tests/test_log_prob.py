@@ -2,7 +2,14 @@ import math
 
 import pytest
 import torch
-from support import assert_same_bits, assert_within_contract, forced_gemm_plan, peak_memory, refused
+from support import (
+    assert_same_bits,
+    assert_within_contract,
+    forced_gemm_plan,
+    peak_memory,
+    refused,
+    sink_factors,
+)
 
 import fused_norm
 from fused_norm import reference
@@ -89,6 +96,23 @@ def test_shapes_and_dtypes(device, dtype, tokens):
     )
     torch.testing.assert_close(check(x, weight, target), expected.view(tokens).float())
     check(x, weight.float(), target.int())
+
+
+@through(1 << 25)
+@pytest.mark.parametrize("tokens", [60, 1100])
+def test_a_sink_among_equal_logits(device, plan, tokens):
+    """Each of the others rounds the same way when it is added to the sink's weight."""
+    x, weight = sink_factors(tokens, 20000, device)
+    target = torch.zeros(tokens, dtype=torch.long, device=device)
+    expected = reference.linear_log_prob(x, weight.T, target)[0]
+    with following(plan, device, x.dtype):
+        results = [
+            fused_norm.linear_log_prob(x, weight.T, target),
+            fused_norm.linear_top_k(x, weight.T, 1)[0][:, 0],
+        ]
+        tokens, log_probs = fused_norm.linear_sample(x, weight.T)
+    for result in (*results, log_probs.where(tokens == 0, results[0])):
+        assert_within_contract(result, expected)
 
 
 def test_ignored_and_shifted_targets(device):

@@ -49,7 +49,7 @@ class Draw : public HeadEpilogue<kSliceTile> {
       for (int box = 0; box < kBoxes; ++box)
         through[box] = (box > 0 ? through[box - 1] : 0) + Part::across_lanes<Sum>(sums[h][box]);
       const float before = totals_[h].sum;
-      totals_[h].sum += through[kBoxes - 1];
+      logits_.add_tile(totals_, h, through[kBoxes - 1]);
       // A greedy token has no weight but at its largest logits, and keeps the first of these.
       const float mark = greedy_[h] ? (before > 0 ? INFINITY : 0)
                                     : uniform_at(seeds_[h], tile_first / kTile) * totals_[h].sum;

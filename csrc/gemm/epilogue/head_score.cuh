@@ -45,10 +45,13 @@ class Score : public HeadEpilogue<kColumns> {
       weighted_[h] = step.weighted(totals_[h].sum, weighted_[h]);
     });
     if (!head_.entropy) return logits_.add_weights(totals_, rates());
+    float of_tile[2] = {};
     logits_.add_weights(totals_, rates(), [&](int e, float weight, float exponent) {
-      float& weighted = weighted_[Part::half(e)];
+      float& weighted = of_tile[Part::half(e)];
       weighted = fmaf(weight, fmaxf(exponent, -FLT_MAX), weighted);
     });
+    weighted_[0] += of_tile[0];
+    weighted_[1] += of_tile[1];
   }
 
   FN_KERNEL void end_pass(const Task& task, int) const {

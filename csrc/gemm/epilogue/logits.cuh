@@ -40,6 +40,7 @@ class Logits : public Accumulator<kTile> {
   FN_KERNEL void place(const Task& task, int warp) {
     position_ = gemm_.batch.locate(task.matrix);
     first_row = task.first_row + warp * kWarpRows;
+    lost_[0] = lost_[1] = 0;
   }
 
   FN_KERNEL bool exists() const { return first_row < gemm_.m; }
@@ -111,15 +112,24 @@ class Logits : public Accumulator<kTile> {
   }
   // The same, given this thread's largest logits.
   template <class Rescale = Ignore>
-  static FN_KERNEL void raise(Totals (&totals)[2], const float (&own)[2], const Rates& rates,
-                              Rescale rescale = {}) {
+  FN_KERNEL void raise(Totals (&totals)[2], const float (&own)[2], const Rates& rates,
+                       Rescale rescale = {}) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const float maximum = Base::template across_lanes<Max>(fmaxf(totals[h].maximum, own[h]));
       const MaximumStep step = totals[h].step_to(maximum, rates.of[h]);
       rescale(h, step);
       totals[h] = {maximum, totals[h].sum * step.factor};
+      lost_[h] *= step.factor;
     }
+  }
+
+  // Kahan's sum. Beside a dominant logit, tiles of small weights would all round the same way.
+  FN_KERNEL void add_tile(Totals (&totals)[2], int half, float weight) {
+    const float before = totals[half].sum;
+    weight += lost_[half];
+    totals[half].sum += weight;
+    lost_[half] = (before - totals[half].sum) + weight;
   }
 
   // Calls visit(element, w, log2 w).
@@ -134,19 +144,23 @@ class Logits : public Accumulator<kTile> {
 
   template <bool kWeights = true, class Visit = Ignore>
   FN_KERNEL void add_weights(Totals (&totals)[2], const Rates& rates, Visit visit = {}) {
-    float sums[4] = {totals[0].sum, 0, totals[1].sum, 0};
+    // No more than 16 terms in sequence, for the reason that add_tile gives.
+    constexpr int kSums = kTile > 128 ? 8 : 4;
+    float sums[kSums] = {};
     each_weight(totals, rates, [&](int e, float weight, float exponent) {
       visit(e, weight, exponent);
       // In place, no exponential waits for a free register.
       if constexpr (kWeights) {
         values[e] = weight;
       } else {
-        sums[e % 4] += weight;
+        sums[e % kSums] += weight;
       }
     });
-    if constexpr (kWeights) each([&](float& x, int e) { sums[e % 4] += x; });
-    totals[0].sum = sums[0] + sums[1];
-    totals[1].sum = sums[2] + sums[3];
+    if constexpr (kWeights) each([&](float& x, int e) { sums[e % kSums] += x; });
+#pragma unroll
+    for (int i = 4; i < kSums; ++i) sums[i % 4] += sums[i];
+    add_tile(totals, 0, sums[0] + sums[1]);
+    add_tile(totals, 1, sums[2] + sums[3]);
   }
 
   // After `absorb`, the lanes that share a row have one maximum, and each a part of the sum.
@@ -305,6 +319,7 @@ class Logits : public Accumulator<kTile> {
   const Gemm& gemm_;
   const CUtensorMap& result_map_;
   Position position_;
+  float lost_[2];  // to rounding, of each row's sum
 };
 
 }  // namespace fused_norm::cuda
