@@ -91,6 +91,7 @@ RowProblem problem_of(const Rows& rows) {
     problem.quantizes = rows.features.has(Op::kScale);
     problem.grouped = rows.features.has(Op::kScalePerGroup);
     problem.streams += rows.features.has(Op::kGate) ? 1 : 0;
+    problem.gate_across = rows.features.has(Op::kGate) && runs_across(rows, Op::kGate);
   }
   return problem;
 }

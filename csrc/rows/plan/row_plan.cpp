@@ -147,13 +147,24 @@ class ResidentPlanner {
     // The few lanes of a narrow row would each store to a sector of their own.
     if (access_ == Access::kMixed && problem_.width % 4 != 0 && problem_.width < kNarrow) return 1;
     if (latency_bound_) return fewest_vectors();
-    // A single wave still waits mostly on each thread's own chain of instructions.
-    if (access_ == Access::kAligned && threads_for(2) <= 512) {
-      const bool in_warp = threads_for(3) <= kWarpSize;
-      const bool few_bytes = problem_.streams == 1 && !problem_.quantizes;
-      if (fits_at_once(!in_warp && few_bytes ? 1536 : 1024)) return in_warp ? 3 : 2;
-    }
-    return throughput_vectors();
+    return access_ == Access::kAligned && threads_for(2) <= 512 ? vectors_by_waves()
+                                                                : throughput_vectors();
+  }
+
+  int vectors_by_waves() const {
+    // A single wave still waits mostly on each thread's own chain of instructions. With few bytes
+    // a thread that holds for longer, unless four vectors spare the row its barrier.
+    const bool in_warp = threads_for(3) <= kWarpSize;
+    if (!in_warp && problem_.streams == 1 && !problem_.quantizes && fits_at_once(2400))
+      return threads_for(kUsualVectors) <= kWarpSize ? kUsualVectors : 2;
+    if (fits_at_once(1024)) return in_warp ? 3 : 2;
+    // With two streams, shorter threads make more waves, whose reads and writes then overlap.
+    const int vectors = throughput_vectors();
+    if (vectors == 3 || problem_.streams == 1 || problem_.heavy ||
+        problem_.options == Options::kAny || !fits_at_once(4096) || threads_for(2) > 256)
+      return vectors;
+    const bool one = problem_.element_size == 4 && row_vectors_ > kWarpSize && row_vectors_ <= 288;
+    return one ? 1 : std::min(vectors, 2);
   }
 
   int fewest_vectors() const {
@@ -227,6 +238,8 @@ class ResidentPlanner {
       const int most = std::min(power_of_two_below((warps - 1) / 3), device_.max_cluster);
       return ceil_div(warps, ceil_div(warps, most));
     }
+    // Two large blocks on a multiprocessor lose less than a small cluster's exchange costs.
+    if (vectors == kUsualVectors && warps <= 14 && 2 * warps <= room) return 1;
     const int least = vectors == 1 ? 8 : 4;  // warps, whose work outlasts a block's start
     int best = device_.max_cluster;
     double best_score = 0;
@@ -330,7 +343,9 @@ bool are_few_or_narrow(const RowProblem& problem, const DeviceFacts& device) {
       (problem.heavy && !problem.quantizes && problem.element_size == 4) ||
       ((problem.heavy || problem.uncommon || problem.element_size * problem.streams >= 8) &&
        !can_stage(problem, device));
-  if (problem.width < (realigning_is_slow ? kNarrow : 16)) return true;
+  // In half precision, a whole warp of element loads for each row is slower still.
+  const bool halves = problem.element_size == 2 && !problem.heavy && !problem.wide_parameters;
+  if (problem.width < (realigning_is_slow ? (halves ? kNarrow / 2 : kNarrow) : 16)) return true;
   if (problem.width > capacity(problem, device, Access::kElements, 1) ||
       (problem.width > 16384 && !problem.heavy)) {
     return false;

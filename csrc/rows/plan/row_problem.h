@@ -18,6 +18,7 @@ struct RowProblem {
   int dense_outputs = 0;         // all of them, if each is contiguous as a whole
   bool across = false;           // see runs_across; of the first operand
   bool result_across = false;    // and of the result
+  bool gate_across = false;      // and of a norm's gate
   bool transposable = false;     // see can_transpose
   bool uncommon = false;         // no coarse specialisation matches
   bool heavy = false;            // the operation's kernels all need the registers of general ones
