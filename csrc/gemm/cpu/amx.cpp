@@ -23,7 +23,8 @@ constexpr struct alignas(64) {
   uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
 } kEightWholeTiles;
 
-// Registers 0 to 3 hold 32 by 32 sums, 4 and 5 the rows, and 6 and 7 the columns.
+// Registers 0 to 3 hold 32 by 32 sums, 4 and 5 the rows, and 6 and 7 the columns. The panel
+// is streamed, as it would push the rows out of L1.
 void multiply_square(const float* a, const float* panel, int64_t words, bool adds, float* sums) {
   float* const lower = sums + kSide * Panel::kColumns;
   // The compiler is not told that a tile's load reads memory.
@@ -41,9 +42,9 @@ void multiply_square(const float* a, const float* panel, int64_t words, bool add
   }
   for (int64_t k = 0; k < words; k += kSide, panel += kSide * Panel::kColumns) {
     _tile_loadd(4, a + k, kRowStep);
-    _tile_loadd(6, panel, kPanelStep);
+    _tile_stream_loadd(6, panel, kPanelStep);
     _tile_dpbf16ps(0, 4, 6);
-    _tile_loadd(7, panel + kSide, kPanelStep);
+    _tile_stream_loadd(7, panel + kSide, kPanelStep);
     _tile_dpbf16ps(1, 4, 7);
     _tile_loadd(5, a + kSide * Panel::kDepth + k, kRowStep);
     _tile_dpbf16ps(2, 5, 6);
@@ -70,7 +71,7 @@ void multiply_square(const float* a, const float* panel, int64_t words, bool add
     for (int64_t row = 0; row < Panel::kAmxRows && first + row < rows; ++row) {
       float* const target = padded + row * Panel::kDepth;
       std::memcpy(target, a + (first + row) * pitch, words * sizeof(float));
-      std::memset(target + words, 0, missing);
+      if (missing > 0) std::memset(target + words, 0, missing);
     }
     for (int64_t n = 0; n < b.columns; n += 2 * kSide)
       multiply_square(padded, panel + n, words, adds, sums + first * Panel::kColumns + n);
