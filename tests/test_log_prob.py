@@ -98,7 +98,7 @@ def test_shapes_and_dtypes(device, dtype, tokens):
     check(x, weight.float(), target.int())
 
 
-@through(1 << 25)
+@through(1 << 25, 1 << 19)
 @pytest.mark.parametrize("tokens", [60, 1100])
 def test_a_sink_among_equal_logits(device, plan, tokens):
     """Each of the others rounds the same way when it is added to the sink's weight."""

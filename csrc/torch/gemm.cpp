@@ -165,6 +165,14 @@ void describe_factor(Gemm& gemm, int slot, const at::Tensor& tensor, int64_t k_d
 }
 #endif
 
+// In sequence, their roundings could add up.
+Partial merge_by_halves(const Partial* partials, int64_t step, int64_t count) {
+  if (count == 1) return *partials;
+  const int64_t half = count / 2;
+  return merge_by_halves(partials, step, half)
+      .merged(merge_by_halves(partials + half * step, step, count - half));
+}
+
 }  // namespace
 
 DeviceFacts facts_of(c10::Device device) {
@@ -367,7 +375,7 @@ void run_merge(const LogProbMerge& merge, c10::Device device) {
   if (device.is_cuda()) return cuda::launch_merge(merge, nullptr, CurrentStream(device));
 #endif
   for (int64_t token = 0; token < merge.tokens; ++token)
-    merge.finish(token, merge.gather(token, 0, 1));
+    merge.finish(token, merge_by_halves(merge.partials + token, merge.tokens, merge.slices));
 }
 
 }  // namespace fused_norm

@@ -33,6 +33,7 @@ struct Accumulator {
   static FN_KERNEL int lane() { return threadIdx.x % kWarpSize; }
   FN_KERNEL int row(int half) const { return first_row + lane() / 4 + 8 * half; }
   static FN_KERNEL constexpr int half(int element) { return element / 2 % 2; }
+  static FN_KERNEL constexpr int place_in_row(int element) { return element / 4 * 2 + element % 2; }
   // Within the tile, and counted from this thread's first column.
   static FN_KERNEL constexpr int column(int element) { return element / 4 * 8 + element % 2; }
   static FN_KERNEL int first_column(int tile_first) { return tile_first + lane() % 4 * 2; }

@@ -38,16 +38,17 @@ class Draw : public HeadEpilogue<kSliceTile> {
     if (!exists()) return;
     make(tile_first);
     logits_.raise(totals_, rates());
-    float sums[2][kBoxes] = {};
+    PairwiseSum<Part::kPerBox / 2> sums[2][kBoxes];
     logits_.each_weight(totals_, rates(), [&](int e, float weight, float) {
-      sums[Part::half(e)][e / Part::kPerBox] += weight;
+      sums[Part::half(e)][e / Part::kPerBox].add(Part::place_in_row(e % Part::kPerBox), weight);
     });
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       float through[kBoxes];
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box)
-        through[box] = (box > 0 ? through[box - 1] : 0) + Part::across_lanes<Sum>(sums[h][box]);
+        through[box] =
+            (box > 0 ? through[box - 1] : 0) + Part::across_lanes<Sum>(sums[h][box].total());
       const float before = totals_[h].sum;
       logits_.add_tile(totals_, h, through[kBoxes - 1]);
       // A greedy token has no weight but at its largest logits, and keeps the first of these.

@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "gemm/epilogue/accumulator.cuh"
+#include "gemm/epilogue/pairwise_sum.cuh"
 #include "gemm/epilogue/store.cuh"
 #include "gemm/epilogue/tanh.cuh"
 #include "gemm/sm90/kernels.h"
@@ -144,23 +145,20 @@ class Logits : public Accumulator<kTile> {
 
   template <bool kWeights = true, class Visit = Ignore>
   FN_KERNEL void add_weights(Totals (&totals)[2], const Rates& rates, Visit visit = {}) {
-    // No more than 16 terms in sequence, for the reason that add_tile gives.
-    constexpr int kSums = kTile > 128 ? 8 : 4;
-    float sums[kSums] = {};
+    PairwiseSum<kTile / 4> sums[2];
+    const auto add = [&](float weight, int e) { sums[half(e)].add(Base::place_in_row(e), weight); };
     each_weight(totals, rates, [&](int e, float weight, float exponent) {
       visit(e, weight, exponent);
       // In place, no exponential waits for a free register.
       if constexpr (kWeights) {
         values[e] = weight;
       } else {
-        sums[e % kSums] += weight;
+        add(weight, e);
       }
     });
-    if constexpr (kWeights) each([&](float& x, int e) { sums[e % kSums] += x; });
-#pragma unroll
-    for (int i = 4; i < kSums; ++i) sums[i % 4] += sums[i];
-    add_tile(totals, 0, sums[0] + sums[1]);
-    add_tile(totals, 1, sums[2] + sums[3]);
+    if constexpr (kWeights) each(add);
+    add_tile(totals, 0, sums[0].total());
+    add_tile(totals, 1, sums[1].total());
   }
 
   // After `absorb`, the lanes that share a row have one maximum, and each a part of the sum.

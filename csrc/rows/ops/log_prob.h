@@ -19,13 +19,6 @@ struct LogProbMerge {
   int64_t vocabulary;
   int64_t ignore_index;
 
-  FN_KERNEL Partial gather(int64_t token, int64_t first_slice, int64_t step) const {
-    Partial all;
-    for (int64_t slice = first_slice; slice < slices; slice += step)
-      all = all.merged(partials[slice * tokens + token]);
-    return all;
-  }
-
   FN_KERNEL void finish(int64_t token, const Partial& all) const {
     const auto [maximum, sum] = all.totals;
     const float log_sum = std::log(divisor_for(sum, NAN));
