@@ -345,7 +345,8 @@ bool are_few_or_narrow(const RowProblem& problem, const DeviceFacts& device) {
        !can_stage(problem, device));
   // In half precision, a whole warp of element loads for each row is slower still.
   const bool halves = problem.element_size == 2 && !problem.heavy && !problem.wide_parameters;
-  if (problem.width < (realigning_is_slow ? (halves ? kNarrow / 2 : kNarrow) : 16)) return true;
+  const int64_t narrow = halves ? kNarrow / 2 : kNarrow;
+  if (problem.width < (realigning_is_slow ? narrow : 16)) return true;
   if (problem.width > capacity(problem, device, Access::kElements, 1) ||
       (problem.width > 16384 && !problem.heavy)) {
     return false;
