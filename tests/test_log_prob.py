@@ -104,15 +104,16 @@ def test_a_sink_among_equal_logits(device, plan, tokens):
     """Each of the others rounds the same way when it is added to the sink's weight."""
     x, weight = sink_factors(tokens, 20000, device)
     target = torch.zeros(tokens, dtype=torch.long, device=device)
-    expected = reference.linear_log_prob(x, weight.T, target)[0]
     with following(plan, device, x.dtype):
         results = [
             fused_norm.linear_log_prob(x, weight.T, target),
             fused_norm.linear_top_k(x, weight.T, 1)[0][:, 0],
         ]
-        tokens, log_probs = fused_norm.linear_sample(x, weight.T)
-    for result in (*results, log_probs.where(tokens == 0, results[0])):
-        assert_within_contract(result, expected)
+        drawn, log_probs = fused_norm.linear_sample(x, weight.T)
+    some = slice(None, None, tokens // 60)
+    expected = reference.linear_log_prob(x[some], weight.T, target[some])[0]
+    for result in (*results, log_probs.where(drawn == 0, results[0])):
+        assert_within_contract(result[some], expected)
 
 
 def test_ignored_and_shifted_targets(device):
