@@ -3,8 +3,8 @@
     export PYTORCH_NO_CUDA_MEMORY_CACHING=1
     compute-sanitizer --tool memcheck --kernel-name kns=fused_norm python tests/sanitize.py
 
-Likewise with `--tool racecheck`, but without `--kernel-name`: given any such filter, even one that
-selects no kernel, racecheck 13.0 stops with an internal error. Arguments choose among PARTS.
+Likewise with `--tool racecheck`, but without `--kernel-name`: with a filter, even one that selects
+no kernel, racecheck 13.0 stops in "linears" with an internal error. Arguments choose among PARTS.
 """
 
 import sys

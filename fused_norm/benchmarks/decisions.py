@@ -70,7 +70,8 @@ ACROSS = each(across=[0, 8, 16, 32, 64]) + each(transposes=[True])
 
 DECISIONS = [
     Decision(
-        "row_plan.cpp: choose_vectors, fewest_vectors, keeps_up, throughput_vectors",
+        "row_plan.cpp: choose_vectors, fewest_vectors, vectors_by_waves, keeps_up, "
+        "throughput_vectors",
         each(vectors=[1, 2, 3, 4, 8]),
         along_rows(ALL, [128, 768, 4096])
         + along_width(ALL, ALIGNED + WIDE)
